@@ -1,0 +1,1 @@
+"""A sandbox server that forks running sandboxes into copies that share memory."""

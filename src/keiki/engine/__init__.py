@@ -1,0 +1,1 @@
+"""Runs, captures and restores machines. `interface` is all that the core sees."""

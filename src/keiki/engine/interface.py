@@ -1,0 +1,100 @@
+"""What the core asks of an engine.
+
+A machine is a running guest. A checkpoint is a machine's files, and usually its memory and
+processes, at one instant. Every call is made on the event loop. A cancelled call first lets its
+work finish or unwinds it, so it leaves no frozen source and no half-made machine.
+"""
+
+import socket
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Resources:
+    """A machine's limits. Memory covers inherited and private pages together."""
+
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    max_processes: int = 4096
+
+
+@dataclass(frozen=True)
+class Usage:
+    cpu_seconds: float
+    memory_bytes: int
+    cache_bytes: int
+    disk_bytes: int
+    oom_kills: int
+
+
+class Checkpoint(Protocol):
+    """Owned by whoever got it from the engine, until `release`."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def has_memory(self) -> bool:
+        """False if it holds files only, so that a machine made from it boots afresh."""
+
+    @property
+    def resident_bytes(self) -> int:
+        """Host memory held now for machines to share, less what an ancestor already holds."""
+
+    async def store(self) -> None:
+        """Make it survive a restart and a host crash. Does nothing the second time."""
+
+    def release(self) -> None:
+        """Give it up, stored or not. Machines made from it go on; its space returns with theirs."""
+
+
+class Machine(Protocol):
+    on_event: Callable[[str], None]
+    """Set by the owner. Told in a sentence when a limit acts, such as an out-of-memory kill."""
+
+    def connect_agent(self) -> socket.socket:
+        """A new non-blocking connection to the guest agent. Raises OSError if none listens."""
+
+    def open_socket(self, family: socket.AddressFamily, kind: socket.SocketKind) -> socket.socket:
+        """A new non-blocking socket on the guest's network, to dial the guest's own loopback."""
+
+    async def capture(self, *, memory: bool = True, stop: bool = False) -> Checkpoint:
+        """Take a checkpoint. One call at a time, with no connection to the agent open.
+
+        With `stop`, the checkpoint is stored and the machine ends without running again.
+        On EngineError or CapacityError the machine is still running, and nothing is kept.
+        """
+
+    async def usage(self) -> Usage: ...
+
+    async def kill(self) -> None:
+        """Return once no process is left. Safe to repeat, and during a capture, which fails."""
+
+    async def wait(self) -> str:
+        """Return why the machine ended, in a sentence. The engine cleans up after it."""
+
+
+class Engine(Protocol):
+    async def open(self, keep: Collection[str]) -> dict[str, Checkpoint]:
+        """Start up. Returns the stored checkpoints named in `keep`, and deletes all others."""
+
+    async def close(self) -> None:
+        """Kill every machine and free the host. Stored checkpoints that were not released stay."""
+
+    async def import_root(self, root: Path) -> Checkpoint:
+        """A checkpoint of files only, copied from a root file system."""
+
+    async def start(self, checkpoint: Checkpoint, resources: Resources) -> Machine:
+        """A running machine whose agent is listening: a restore, or a boot from files only.
+
+        Call it many times at once for a fan-out; the engine bounds its own parallelism.
+        On EngineError or CapacityError nothing is left behind.
+        """
+
+    @property
+    def boot_version(self) -> str:
+        """Changes when a boot would give a different guest, so that templates are rebuilt."""
