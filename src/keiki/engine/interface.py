@@ -62,6 +62,9 @@ class Machine(Protocol):
     def open_socket(self, family: socket.AddressFamily, kind: socket.SocketKind) -> socket.socket:
         """A new non-blocking socket on the guest's network, to dial the guest's own loopback."""
 
+    def set_hostname(self, name: str) -> None:
+        """The guest may not change its own, so the engine does."""
+
     async def capture(self, *, memory: bool = True, stop: bool = False) -> Checkpoint:
         """Take a checkpoint. One call at a time, with no connection to the agent open.
 
