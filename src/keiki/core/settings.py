@@ -1,0 +1,23 @@
+"""What the daemon decides for the core."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_sandboxes: int = 4096
+    """Running at once, over all teams. Paused sandboxes do not count."""
+    no_auth: bool = False
+    """A caller with no key acts for the default team. The daemon allows it on loopback only."""
+    publish_host: str = "127.0.0.1"
+    """Where a published port with no `host_ip` binds: the address that the daemon listens on."""
+    sample_seconds: float = 5.0
+
+
+@dataclass(frozen=True)
+class BaseRoot:
+    """The root file system of the `base` template."""
+
+    path: Path
+    digest: str
