@@ -1,0 +1,1 @@
+"""The HTTP listeners: HTTP in, core calls out."""

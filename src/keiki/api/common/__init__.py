@@ -1,0 +1,28 @@
+"""The plumbing that both dialects share."""
+
+from keiki.api.common.dialect import Dialect, bearer_token, json_response
+from keiki.api.common.guard import refuse_foreign
+from keiki.api.common.inputs import MAX_JSON_BYTES, parse_json, parse_text, read_json
+from keiki.api.common.listener import CORE, make_listener
+from keiki.api.common.problems import Problem, StatusError, problem_of
+from keiki.api.common.routes import Access, Call, Reply, RouteTable
+
+__all__ = [
+    "CORE",
+    "MAX_JSON_BYTES",
+    "Access",
+    "Call",
+    "Dialect",
+    "Problem",
+    "Reply",
+    "RouteTable",
+    "StatusError",
+    "bearer_token",
+    "json_response",
+    "make_listener",
+    "parse_json",
+    "parse_text",
+    "problem_of",
+    "read_json",
+    "refuse_foreign",
+]
