@@ -1,5 +1,6 @@
 """The programs that `keiki setup` fetches and the engine runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,3 +26,5 @@ class Runtime:
     """Lowercase hex that changes when any file under `root` does."""
     argv: tuple[str, ...]
     """Starts the agent once `root` is mounted at RUNTIME_MOUNT."""
+    environment: Mapping[str, str]
+    """The agent's whole environment. It keeps the C library out of the guest's files."""
