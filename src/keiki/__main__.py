@@ -1,0 +1,3 @@
+from keiki.cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""The `keiki` command. A subcommand's module is imported only when it runs."""
+
+import sys
+
+from cyclopts import App
+
+from keiki.errors import KeikiError
+
+_COMMANDS = {
+    "setup": ("setup", "Fetch CRIU and build the base root file system."),
+    "serve": ("serve", "Run the server."),
+    "env": ("env", "Print the export lines that point clients at the running server."),
+    "doctor": ("doctor", "Check that this host can run and fork sandboxes."),
+    "keys": ("access", "Manage API keys."),
+    "teams": ("access", "Manage teams."),
+}
+
+
+def main() -> None:
+    app = App(name="keiki", help="A sandbox server that forks running sandboxes.")
+    for name, (module, summary) in _COMMANDS.items():
+        app.command(f"keiki.cli.{module}:{name}", name=name, help=summary)
+    try:
+        app()
+    except KeikiError as error:
+        print(f"keiki: {error.message}", file=sys.stderr)
+        if error.hint:
+            print(f"Fix: {error.hint}", file=sys.stderr)
+        sys.exit(1)

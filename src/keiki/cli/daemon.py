@@ -1,0 +1,102 @@
+"""Puts the engine, the core and the two listeners together."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import resource
+import shlex
+import signal
+import socket
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from pathlib import Path
+
+from aiohttp import web
+
+from keiki.api import crucible, e2b
+from keiki.cli.address import Address, announce
+from keiki.cli.setup import prepare_aloud
+from keiki.core import BaseRoot, Core, Settings
+from keiki.engine.container import ContainerEngine, isolate_mounts
+from keiki.images import Images
+
+BACKLOG = 4096
+# Streams never end by themselves, so waiting longer for open requests would gain nothing.
+DRAIN_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+def prepare_process() -> Images:
+    """Call before any thread exists, or only this one would get the private mounts."""
+    isolate_mounts()
+    os.umask(0o022)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return prepare_aloud()
+
+
+def open_core(
+    data_dir: Path, settings: Settings, images: Images
+) -> AbstractAsyncContextManager[Core]:
+    engine = ContainerEngine(data_dir, images.criu, images.runtime)
+    return Core.open(engine, data_dir, settings, BaseRoot(images.base_root, images.base_digest))
+
+
+def run(
+    data_dir: Path, settings: Settings, e2b_socket: socket.socket, crucible_socket: socket.socket
+) -> None:
+    images = prepare_process()
+    domain = f"localhost:{e2b_socket.getsockname()[1]}"
+    address = Address(_url(e2b_socket), _url(crucible_socket), domain)
+
+    async def serve() -> None:
+        async with (
+            open_core(data_dir, settings, images) as core,
+            _serving(e2b.make_app(core, domain=domain), e2b_socket),
+            _serving(crucible.make_app(core), crucible_socket),
+        ):
+            gc.freeze()  # Full collections need not walk the modules loaded so far.
+            with announce(data_dir, address):
+                log.info("E2B's API is at %s", address.e2b_url)
+                log.info("crucible's API is at %s", address.crucible_url)
+                folder = shlex.quote(str(data_dir))
+                log.info("Ready. For clients' settings, run: keiki env --data-dir %s", folder)
+                await asyncio.Future()
+
+    asyncio.run(_until_signalled(serve()))
+
+
+async def _until_signalled(work: Coroutine[None, None, None]) -> None:
+    task = asyncio.create_task(work)
+
+    def stop() -> None:
+        if not task.cancelling():  # A second signal must not cut the clean-up short.
+            log.info("Stopping")
+            task.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+    with suppress(asyncio.CancelledError):
+        await task
+
+
+@asynccontextmanager
+async def _serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=DRAIN_SECONDS)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        host = "127.0.0.1"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

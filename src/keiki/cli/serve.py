@@ -1,0 +1,97 @@
+import errno
+import ipaddress
+import logging
+import socket
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+from keiki.cli.options import DEFAULT_DATA_DIR, DataDir
+from keiki.cli.setup import require_root
+from keiki.errors import HostError, InvalidError
+
+Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
+
+
+def serve(
+    *,
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    host: str = "127.0.0.1",
+    port: Port = 3000,
+    crucible_port: Port = 7878,
+    max_sandboxes: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 4096,
+    no_auth: Annotated[bool, Parameter(negative=())] = False,
+    log_level: Literal["debug", "info", "warning", "error"] = "info",
+) -> None:
+    """Run the server until SIGTERM or SIGINT, running `keiki setup` first if it is needed.
+
+    Parameters
+    ----------
+    host
+        The address that both listeners bind.
+    port
+        The port of E2B's API. 0 picks a free one.
+    crucible_port
+        The port of crucible's API. 0 picks a free one.
+    max_sandboxes
+        How many sandboxes may run at once. Paused ones do not count.
+    no_auth
+        Accept requests that have no key. On a loopback address only.
+    log_level
+        The least severe messages to write to standard error.
+    """
+    require_root()
+    family, ip = _resolve(host)
+    if no_auth and not ipaddress.ip_address(ip).is_loopback:
+        raise InvalidError(
+            f"--no-auth would let anyone who can reach {host} run code here.",
+            hint="Leave out --no-auth, or use --host 127.0.0.1.",
+        )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("keiki").setLevel(log_level.upper())
+
+    # Binding comes first so that a busy port is reported before a long set-up, not after it.
+    with (
+        _listen(family, ip, port, "--port") as e2b,
+        _listen(family, ip, crucible_port, "--crucible-port") as crucible,
+    ):
+        from keiki.cli import daemon
+        from keiki.core import Settings
+
+        settings = Settings(max_sandboxes=max_sandboxes, no_auth=no_auth, publish_host=ip)
+        daemon.run(_make_folder(data_dir), settings, e2b, crucible)
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        raise InvalidError(f"--host {host!r} is not an address or a known name: {error}") from None
+    family, _, _, _, address = min(found)  # IPv4 if there is a choice, as every client has it.
+    return family, str(address[0])
+
+
+def _listen(family: socket.AddressFamily, ip: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server((ip, port), family=family, dualstack_ipv6=ip == "::")
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise HostError(
+                f"Port {port} on {ip} is in use.",
+                hint=f"Stop what listens there, or choose another with {flag}.",
+            ) from None
+        raise HostError(
+            f"Cannot listen on {ip}: {error.strerror}", hint="Give --host an address of this host."
+        ) from None
+
+
+def _make_folder(data_dir: Path) -> Path:
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise HostError(
+            f"Cannot make the data folder {data_dir}: {error.strerror}",
+            hint="Choose another with --data-dir.",
+        ) from None
+    return data_dir.resolve()

@@ -1,0 +1,35 @@
+import os
+import signal
+import sys
+import time
+
+from keiki.errors import HostError
+from keiki.images import Images, prepare
+
+
+def setup() -> None:
+    """Fetch CRIU and build the base root file system, unless the cache has them already."""
+    require_root()
+    images = prepare_aloud()
+    print(f"Ready: CRIU {images.criu.version}, and the base root at {images.base_root}")
+
+
+def require_root() -> None:
+    if os.geteuid() != 0:
+        raise HostError(
+            "Keiki needs root to make namespaces, mounts and cgroups.", hint="Run it with sudo."
+        )
+
+
+def prepare_aloud() -> Images:
+    started = time.monotonic()
+
+    def show(step: str) -> None:
+        sys.stderr.write(f"[{time.monotonic() - started:3.0f} s] {step}\n")
+
+    # KeyboardInterrupt would wait for the builds. They die with us, and the cache stays sound.
+    previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return prepare(progress=show)
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,47 @@
+"""Gives the test run its own mounts, network and scratch folder."""
+
+import atexit
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWNET = 0x40000000
+
+
+class Isolation:
+    """Make it before any thread exists: only the calling thread changes namespace."""
+
+    def __init__(self):
+        self.scratch = Path(tempfile.mkdtemp(prefix="keiki-test-", dir="/var/tmp"))
+        self.scratch.chmod(0o711)
+        # Started first, it stays outside: no mount made by a test is in its way.
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("janitor.py"), self.scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+        atexit.register(self._janitor.communicate)
+
+        if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNS | CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), "the tests need mount and network namespaces")
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        for name in list(os.environ):
+            if name.startswith(("E2B_", "CRUCIBLE_")) or name.lower().endswith("_proxy"):
+                del os.environ[name]
+        os.environ["KEIKI_DATA_DIR"] = str(self.scratch / "unused")
+
+    def new_folder(self, name):
+        folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.scratch))
+        folder.chmod(0o711)
+        return folder
+
+    def stop_at_exit(self, pid):
+        self._janitor.stdin.write(b"%d\n" % pid)
