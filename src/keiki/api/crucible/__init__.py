@@ -1,0 +1,24 @@
+"""The listener that speaks crucible's REST API."""
+
+from aiohttp import web
+
+from keiki.api.common import make_listener
+from keiki.api.crucible import (
+    execution,
+    files,
+    logs,
+    sandboxes,
+    service,
+    snapshots,
+    system,
+    unsupported,
+)
+from keiki.api.crucible.dialect import CRUCIBLE
+from keiki.core import Core
+
+__all__ = ["make_app"]
+
+
+def make_app(core: Core) -> web.Application:
+    areas = (system, sandboxes, snapshots, execution, files, service, logs, unsupported)
+    return make_listener(core, CRUCIBLE, [area.routes for area in areas])

@@ -1,0 +1,198 @@
+"""Create, show, delete, sleep and wake."""
+
+from datetime import UTC, datetime
+from ipaddress import IPv4Network
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from keiki import core
+from keiki.api.common import Call, RouteTable, StatusError
+from keiki.api.crucible.dialect import SANDBOX_PREFIX, SNAPSHOT_PREFIX, SandboxId
+from keiki.api.crucible.fields import GUEST_WORKDIR, Environment, Timeout, positive
+from keiki.api.crucible.service import ServiceSpec
+from keiki.api.crucible.unsupported import not_yet
+from keiki.core import Operation, Sandbox, SandboxSpec
+from keiki.core.limits import host_pattern
+from keiki.core.records import BASE
+from keiki.errors import InvalidError
+
+routes = RouteTable()
+
+DEFAULT_VCPUS = 1
+DEFAULT_MEMORY_MIB = 512
+_MIB = 1 << 20
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class PortMapping(BaseModel):
+    host_ip: str | None = Field(None, description="Defaults to where the server listens.")
+    host_port: Port
+    guest_port: Port
+    protocol: Literal["tcp", "udp", ""] | None = None
+
+
+def published_ports(mappings: list[PortMapping] | None) -> tuple[core.PortMapping, ...]:
+    return tuple(
+        core.PortMapping(
+            each.host_port, each.guest_port, each.protocol or "tcp", each.host_ip or ""
+        )
+        for each in mappings or ()
+    )
+
+
+def _ipv4_prefix(text: str) -> str:
+    return str(IPv4Network(text, strict=False))
+
+
+class NetworkRequest(BaseModel):
+    enabled: bool | None = None
+    allowlist: list[Annotated[str, AfterValidator(host_pattern)]] | None = None
+    full_egress: bool | None = None
+    allowlist_cidr: list[Annotated[str, AfterValidator(_ipv4_prefix)]] | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if bool(self.enabled) != bool(self.allowlist or self.full_egress or self.allowlist_cidr):
+            raise ValueError(
+                "enabled and one of allowlist, full_egress, allowlist_cidr go together"
+            )
+        return self
+
+
+class ImageRef(BaseModel):
+    path: str | None = None
+    oci: str | None = None
+
+    @model_validator(mode="after")
+    def _name_one(self) -> Self:
+        if bool(self.path) == bool(self.oci):
+            raise ValueError("set exactly one of path and oci")
+        return self
+
+
+class VolumeMount(BaseModel):
+    name: str = Field(min_length=1)
+    path: str = Field(pattern="^/")
+
+
+class CreateSandboxRequest(BaseModel):
+    vcpus: int | None = None
+    memory_mib: int | None = None
+    disk_bytes: int | None = Field(None, description="The least disk that it needs.")
+    timeout_s: Timeout | None = None
+    profile: str | None = None
+    service: ServiceSpec | None = None
+    env: Environment | None = Field(None, description="Laid over the service's own.")
+    publish: list[PortMapping] | None = None
+    network: NetworkRequest | None = None
+    boot_args: str | None = None
+    image: ImageRef | None = None
+    pull: Literal["missing", "always", "never", ""] | None = None
+    registry_auth: dict[str, Any] | None = None
+    publish_all: bool | None = None
+    volumes: list[VolumeMount] | None = None
+
+    def refuse_what_has_no_effect(self) -> None:
+        if self.image or self.registry_auth or self.publish_all or self.pull in ("always", "never"):
+            raise not_yet("images (image, pull, registry_auth, publish_all)")
+        if self.network and self.network.enabled:
+            raise not_yet("egress networking (network)")
+        if self.volumes:
+            raise not_yet("volumes")
+        if self.boot_args:
+            raise StatusError(501, "Keiki takes no boot_args: sandboxes share the host's kernel")
+        if self.env and not self.service:
+            raise InvalidError("env is for a service, and none was given", hint="pass it to exec")
+
+
+class SandboxResponse(BaseModel):
+    id: str
+    vcpus: int
+    memory_mib: int
+    workdir: str = Field(description="Where commands start, inside the sandbox.")
+    created_at: datetime
+    profile: str | None = None
+    source_snapshot_id: str | None = None
+    published: list[PortMapping] | None = None
+
+    @classmethod
+    def of(cls, sandbox: Sandbox) -> Self:
+        source = sandbox.source_snapshot_id
+        published = [
+            PortMapping.model_validate({**vars(mapping), "host_ip": mapping.host_ip or None})
+            for mapping in sandbox.published
+        ]
+        return cls(
+            id=SANDBOX_PREFIX + sandbox.id,
+            vcpus=sandbox.resources.cpus,
+            memory_mib=sandbox.resources.memory_mib,
+            workdir=GUEST_WORKDIR,
+            created_at=datetime.fromtimestamp(sandbox.created_at, UTC),
+            profile=sandbox.profile,
+            source_snapshot_id=SNAPSHOT_PREFIX + source if source else None,
+            published=published or None,
+        )
+
+
+class SandboxList(BaseModel):
+    sandboxes: list[SandboxResponse]
+
+    @classmethod
+    def of(cls, sandboxes: list[Sandbox]) -> Self:
+        return cls(sandboxes=[SandboxResponse.of(sandbox) for sandbox in sandboxes])
+
+
+class SleepState(BaseModel):
+    id: str
+    state: Literal["asleep", "running"]
+
+
+@routes.add("POST", "/sandboxes", verb=Operation.CREATE, status=201, errors=(409, 501, 503))
+async def create_sandbox(call: Call, body: CreateSandboxRequest) -> SandboxResponse:
+    """Create a sandbox, and answer once it is ready."""
+    body.refuse_what_has_no_effect()
+    spec = SandboxSpec(
+        template=body.profile or BASE,
+        profile=body.profile or None,
+        timeout=positive(body.timeout_s),
+        cpus=positive(body.vcpus) or DEFAULT_VCPUS,
+        memory_mib=positive(body.memory_mib) or DEFAULT_MEMORY_MIB,
+        min_disk_mib=((positive(body.disk_bytes) or 0) + _MIB - 1) // _MIB,
+        publish=published_ports(body.publish),
+        service=body.service.for_agent(body.env) if body.service else None,
+    )
+    return SandboxResponse.of(await call.core.create(call.caller, spec))
+
+
+@routes.add("GET", "/sandboxes", verb=Operation.READ)
+async def list_sandboxes(call: Call) -> SandboxList:
+    """List the team's sandboxes, running or asleep, oldest first."""
+    return SandboxList.of(call.core.list_sandboxes(call.caller, newest_first=False).items)
+
+
+@routes.add("GET", "/sandboxes/{id}", verb=Operation.READ, errors=(404,))
+async def get_sandbox(call: Call, sandbox_id: SandboxId) -> SandboxResponse:
+    """Show a sandbox."""
+    return SandboxResponse.of(call.core.get(call.caller, sandbox_id))
+
+
+@routes.add("DELETE", "/sandboxes/{id}", verb=Operation.DELETE, status=204, errors=(404,))
+async def delete_sandbox(call: Call, sandbox_id: SandboxId) -> None:
+    """Kill a sandbox. Its snapshots, forks and logs stay."""
+    await call.core.kill(call.caller, sandbox_id)
+
+
+@routes.add("POST", "/sandboxes/{id}/sleep", verb=Operation.SNAPSHOT, errors=(404, 409, 503))
+async def sleep_sandbox(call: Call, sandbox_id: SandboxId) -> SleepState:
+    """Store a sandbox on disk, so that it holds no process and no memory."""
+    await call.core.pause(call.caller, sandbox_id)
+    return SleepState(id=SANDBOX_PREFIX + sandbox_id, state="asleep")
+
+
+@routes.add("POST", "/sandboxes/{id}/wake", verb=Operation.CREATE, errors=(404, 409, 503))
+async def wake_sandbox(call: Call, sandbox_id: SandboxId) -> SleepState:
+    """Continue a sleeping sandbox under the same ID."""
+    await call.core.resume(call.caller, sandbox_id)
+    return SleepState(id=SANDBOX_PREFIX + sandbox_id, state="running")
