@@ -8,8 +8,8 @@ of a client that has gone. A cancelled kill, pause or resume still finishes.
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any as Agent
 
+from keiki.core.agent import Agent
 from keiki.core.policy import Operation, Principal
 from keiki.core.records import (
     LogPage,
@@ -102,7 +102,6 @@ class Core:
         *,
         count: int,
         timeout: float | None,
-        idempotency_key: str | None = None,
     ) -> list[Sandbox | KeikiError]:
         """Copy a running or paused sandbox. Each copy succeeds or fails alone.
 
@@ -144,6 +143,12 @@ class Core:
         self, caller: Principal, sandbox_id: str, timeout: float, *, extend_only: bool = False
     ) -> None:
         """Expire `timeout` seconds from now. Raises StateError if it is paused."""
+        raise NotImplementedError
+
+    async def set_paused_retention(
+        self, caller: Principal, sandbox_id: str, seconds: float | None
+    ) -> None:
+        """For a paused sandbox the clock starts again now."""
         raise NotImplementedError
 
     async def pause(self, caller: Principal, sandbox_id: str, *, memory: bool = True) -> None:

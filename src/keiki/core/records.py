@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
+from keiki.core.agent import ServiceSpec
 from keiki.core.states import State
 from keiki.engine.interface import Resources
 from keiki.network import PortMapping
@@ -31,6 +32,8 @@ class Lifecycle:
     pause_memory: bool = True
     """Whether a pause on timeout keeps memory."""
     auto_resume: bool = False
+    paused_retention: float | None = None
+    """Seconds that it may stay paused before it is deleted. None is for ever."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class SandboxSpec:
     lifecycle: Lifecycle = Lifecycle()
     network: Network = Network()
     publish: tuple[PortMapping, ...] = ()
+    service: ServiceSpec | None = None
+    """Started before the reply. Its output goes to the sandbox's log."""
     profile: str | None = None
     """Only kept, to be echoed. Forks do not inherit it."""
 
@@ -61,8 +66,9 @@ class Snapshot:
     team_id: str | None
     """None for a template that every team may use."""
     source_id: str
-    template_id: str
-    """The template of the sandbox that it was taken from."""
+    root_template: str
+    """The template at the start of its line of descent."""
+    generation: int
     name: str | None
     """`<team>/<name>`, if it was given one."""
     tag: str

@@ -1,7 +1,7 @@
 """A sandbox as the core holds it. The API layers read its fields and change none."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keiki.core.records import Lifecycle, Network
 from keiki.core.states import State
@@ -18,6 +18,8 @@ class Sandbox:
     """`base`, or the ID of the snapshot that it or its ancestor was created from."""
     alias: str | None
     """That template's name, if it has one."""
+    root_template: str
+    """The template at the start of its line of descent."""
     resources: Resources
     metadata: Mapping[str, str]
     env: Mapping[str, str]
@@ -28,6 +30,9 @@ class Sandbox:
     parent_id: str | None = None
     """The sandbox that it was forked from."""
     source_snapshot_id: str | None = None
+    index: int = 0
+    """Which of one request's copies it is."""
+    generation: int = 0
     state: State = State.STARTING
     created_at: float = 0.0
     started_at: float = 0.0
@@ -35,5 +40,15 @@ class Sandbox:
     end_at: float | None = None
     """When it expires; while paused, when it was paused. None never expires."""
     paused_with_memory: bool = True
+    delete_at: float | None = None
+    """While paused, when its retention runs out."""
+    lifetime: float | None = None
+    """The timeout that it was last started with."""
+    time_left: float | None = None
+    """While paused, how long it still had to run."""
+    service_log_seq: int | None = None
+    """How far its service's output has been logged. None if it is not."""
+    tokens: dict[str, str] = field(default_factory=dict, repr=False)
+    """Access tokens by key ID."""
     cause: str | None = None
     """Why it ended, from the moment that its kill begins."""
