@@ -26,6 +26,7 @@ def pytest_configure(config):
     config.stash[IMAGES] = prepare(progress=print)  # May download, so it precedes the isolation.
     config.stash[ISOLATION] = Isolation()
     config.stash[LOGS] = {}
+    config.option.basetemp = config.option.basetemp or config.stash[ISOLATION].scratch / "tmp"
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 

@@ -37,6 +37,7 @@ class Isolation:
             if name.startswith(("E2B_", "CRUCIBLE_")) or name.lower().endswith("_proxy"):
                 del os.environ[name]
         os.environ["KEIKI_DATA_DIR"] = str(self.scratch / "unused")
+        os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(self.scratch / "hypothesis")
 
     def new_folder(self, name):
         folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.scratch))

@@ -6,7 +6,6 @@ from pathlib import Path
 from keiki.images import debian
 from keiki.images.cache import Cache, Entry, fingerprint
 
-SUITE = "bookworm"
 PACKAGES = (
     *("ca-certificates", "curl", "git", "iproute2", "less", "netbase", "procps", "sudo"),
     *("ncurses-base", "ncurses-bin", "unzip", "xz-utils"),
@@ -74,11 +73,15 @@ def ensure_root(cache: Cache, kind: str = "base", extra_packages: Sequence[str] 
         f"--include={','.join([*PACKAGES, *extra_packages])}",
         *(f"--dpkgopt={option}" for option in _DPKG_OPTIONS),
     )
-    recipe = (SUITE, options, _CONFIGURE, _FORGET_HOST)
+    recipe = (debian.STABLE, options, _CONFIGURE, _FORGET_HOST)
 
     def build(root: Path) -> str:
         debian.bootstrap(
-            SUITE, root, options, lambda step: cache.progress(f"{kind}: {step}"), security=True
+            debian.STABLE,
+            root,
+            options,
+            lambda step: cache.progress(f"{kind}: {step}"),
+            security=True,
         )
         path = "PATH=/usr/sbin:/usr/bin"
         debian.output("unshare", f"--root={root}", "env", "-i", path, "sh", "-ec", _CONFIGURE)

@@ -11,9 +11,11 @@ from pathlib import Path
 from keiki.errors import HostError
 from keiki.images.cache import Progress
 
+STABLE = "bookworm"
 TESTING = "forky"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
+_STAGES = ("I: downloading", "I: extracting", "I: installing")
 _HOST_APT_SETTINGS = (
     "Acquire::http",
     "Acquire::https",
@@ -33,12 +35,18 @@ def output(*argv: str | Path) -> str:
 
 
 def bootstrap(
-    suite: str, root: Path, options: Sequence[str], progress: Progress, *, security: bool = False
+    suite: str,
+    root: Path,
+    options: Sequence[str],
+    progress: Progress,
+    *,
+    security: bool = False,
+    keyring: Path = KEYRING,
 ) -> None:
     """Run mmdebstrap. `root` keeps the apt settings used, which may hold a proxy's password."""
     if os.geteuid() != 0:
         raise HostError("Only root can build a root file system.", hint="Run it with sudo.")
-    if not shutil.which("mmdebstrap") or not KEYRING.exists():
+    if not shutil.which("mmdebstrap") or not keyring.exists():
         raise HostError(
             "mmdebstrap or Debian's signing keys are not installed.",
             hint="apt-get install mmdebstrap debian-archive-keyring",
@@ -55,21 +63,34 @@ def bootstrap(
             "--kill-child",
             "--mount-proc",
         ]
-        build = ["mmdebstrap", "--mode=root", "--format=directory", f"--keyring={KEYRING}"]
-        target = [suite, str(root), *_sources(suite, security)]
+        build = ["mmdebstrap", "--verbose", "--mode=root", f"--keyring={keyring}"]
+        target = ["--format=directory", suite, str(root), *_sources(suite, security)]
         _follow([*confine, *build, f"--aptopt={settings.name}", *options, *target], progress)
     root.chmod(0o755)
 
 
 def extract(root: Path, packages: Sequence[str], progress: Progress) -> None:
     """Unpack packages of Debian testing and their dependencies, running none of their scripts."""
-    bootstrap(TESTING, root, ["--variant=extract", f"--include={','.join(packages)}"], progress)
+    # Ubuntu never updates its copy of Debian's keys, so it may not know testing's. It does know
+    # those of an older release, whose own copy is kept current.
+    keys = root.with_name("keys")
+    bootstrap(STABLE, keys, _only("debian-archive-keyring"), lambda _: None)
+    # Unless it is given all of the host's keys too, mmdebstrap uses only those.
+    keyring = keys / "all.gpg"
+    keyring.write_bytes(KEYRING.read_bytes() + (keys / KEYRING.relative_to("/")).read_bytes())
+    bootstrap(TESTING, root, _only(*packages), progress, keyring=keyring)
+    shutil.rmtree(keys)
     for name in ("etc/apt", "dev", "var", "usr/share/doc", "usr/share/locale", "usr/share/man"):
         shutil.rmtree(root / name, ignore_errors=True)
 
 
+def _only(*packages: str) -> list[str]:
+    return ["--variant=extract", f"--include={','.join(packages)}"]
+
+
 def _follow(argv: list[str], progress: Progress) -> None:
     tail: deque[str] = deque(maxlen=25)
+    unpacked = 0
     with subprocess.Popen(
         argv,
         stdin=subprocess.DEVNULL,
@@ -82,13 +103,15 @@ def _follow(argv: list[str], progress: Progress) -> None:
         assert process.stdout
         for line in process.stdout:
             tail.append(line)
-            if line.startswith("I: ") and line.endswith("...\n"):
+            if line.startswith(_STAGES):
                 progress(line[3:].rstrip(".\n"))
+            elif line.startswith("Unpacking ") and (unpacked := unpacked + 1) % 100 == 0:
+                progress(f"unpacked {unpacked} packages")
     if process.returncode:
         raise HostError(
             f"mmdebstrap failed:\n{''.join(tail).rstrip()}",
             hint="Check that `apt-get update` works and debian-archive-keyring is up to date, "
-            f"or set KEIKI_DEBIAN_MIRROR to a mirror that carries stable and {TESTING}.",
+            f"or set KEIKI_DEBIAN_MIRROR to a mirror that carries {STABLE} and {TESTING}.",
         )
 
 
