@@ -1,5 +1,6 @@
 """Sandboxes, snapshots, keys and admission. Knows neither HTTP nor Linux."""
 
+from keiki.core.access import read_first_key
 from keiki.core.errors import (
     RateLimitedError,
     SandboxNotFoundError,
@@ -8,7 +9,7 @@ from keiki.core.errors import (
     TeamLimitError,
     TemplateNotFoundError,
 )
-from keiki.core.facade import Core, read_first_key
+from keiki.core.facade import Core
 from keiki.core.policy import Operation, Policy, Principal, Team
 from keiki.core.records import (
     Lifecycle,

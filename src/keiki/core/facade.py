@@ -5,13 +5,27 @@ not found. A cancelled create or fork kills what it made, so listeners must canc
 of a client that has gone. A cancelled kill, pause or resume still finishes.
 """
 
+import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
 
+from keiki.core import limits, metrics, starter, startup
+from keiki.core.access import Access
+from keiki.core.admission import Admission
 from keiki.core.agent import Agent
+from keiki.core.errors import SnapshotNotFoundError, StateError, TemplateNotFoundError
+from keiki.core.gate import Gate
+from keiki.core.idempotency import Idempotency
+from keiki.core.ids import new_token
+from keiki.core.instance import Instance
+from keiki.core.journal import Journal
+from keiki.core.paging import page_of
 from keiki.core.policy import Operation, Principal
 from keiki.core.records import (
+    DEFAULT_TAG,
     LogPage,
     LogSource,
     LogStream,
@@ -23,18 +37,31 @@ from keiki.core.records import (
 )
 from keiki.core.sandbox import Sandbox
 from keiki.core.settings import BaseRoot, Settings
+from keiki.core.snapshots import Snapshots, Stored, snapshot_of
+from keiki.core.states import State
+from keiki.core.supervisor import Supervisor
+from keiki.core.tasks import Tasks
 from keiki.engine.interface import Engine
-from keiki.errors import KeikiError
+from keiki.errors import InvalidError, KeikiError, UnauthenticatedError
 from keiki.network import PortMapping
+from keiki.store import AccessTables, Database, StateTables
 
-
-def read_first_key(data_dir: Path) -> str:
-    """The key made on first start. Raises NotFoundError if there is none."""
-    raise NotImplementedError
+MIN_AUTO_RESUME_SECONDS = 300
 
 
 class Core:
-    settings: Settings
+    def __init__(
+        self, engine: Engine, settings: Settings, access: Access, journal: Journal, tasks: Tasks
+    ) -> None:
+        """Use `open`."""
+        self.settings = settings
+        self._journal = journal
+        self._gate = Gate(access, no_auth=settings.no_auth)
+        self._admission = Admission(settings.max_sandboxes, self._resident_mib)
+        self._supervisor = Supervisor(engine, settings, self._admission, journal, tasks)
+        self._starter = starter.Starter(self._supervisor, self._admission)
+        self._snapshots = Snapshots(journal, tasks)
+        self._idempotency = Idempotency()
 
     @classmethod
     @asynccontextmanager
@@ -45,8 +72,23 @@ class Core:
 
         Raises ConflictError if another daemon has the folder. Leaving closes the engine.
         """
-        raise NotImplementedError
-        yield
+        async with AsyncExitStack() as stack:
+            stack.enter_context(startup.exclusive(data_dir))
+            database = stack.enter_context(closing(Database(data_dir)))
+            access = Access(stack.enter_context(closing(AccessTables(database))), data_dir)
+            access.ensure_first_key()
+            tables, tasks = StateTables(database), Tasks()
+            journal = Journal(tables, tasks)
+            stack.push_async_callback(journal.close)
+            core = cls(engine, settings, access, journal, tasks)
+            await stack.enter_async_context(
+                startup.reloaded(engine, tables, journal, core._supervisor, core._snapshots)
+            )
+            stack.push_async_callback(tasks.drain)
+            stack.push_async_callback(core._supervisor.close)
+            await startup.ensure_base(engine, base, core._snapshots)
+            stack.callback(tasks.spawn(core._supervisor.keep_sampling()).cancel)
+            yield core
 
     # Callers
 
@@ -55,11 +97,16 @@ class Core:
 
         Raises UnauthenticatedError, ForbiddenError (a banned team) or RateLimitedError.
         """
-        raise NotImplementedError
+        return self._gate.authenticate(key)
 
     def access_token(self, caller: Principal, sandbox: Sandbox) -> str:
         """The caller's token for `enter`. It survives pauses, and carries the key's policy."""
-        raise NotImplementedError
+        if caller.key_id not in sandbox.tokens:
+            sandbox.tokens[caller.key_id] = new_token()
+            instance = self._supervisor.instances.get(sandbox.id)
+            if instance and instance.saved:
+                self._supervisor.record(instance)
+        return sandbox.tokens[caller.key_id]
 
     async def enter(
         self, sandbox_id: str, token: str | None, operation: Operation
@@ -68,20 +115,36 @@ class Core:
 
         Raises SandboxNotFoundError, StateError (paused), UnauthenticatedError or ForbiddenError.
         """
-        raise NotImplementedError
+        instance = self._supervisor.reach(sandbox_id)
+        key_id = instance.token_holder(token)
+        if key_id is None:
+            raise UnauthenticatedError("access token is missing or not valid")
+        caller = self._gate.holder(key_id)
+        return caller, *await self.agent(caller, sandbox_id, operation)
 
     def find_token(
         self, matches: Callable[[str], bool], sandbox_id: str | None = None
     ) -> tuple[str, str]:
         """The sandbox ID and access token that signed a URL. Raises UnauthenticatedError."""
-        raise NotImplementedError
+        instances = (
+            self._supervisor.visible()
+            if sandbox_id is None
+            else [self._supervisor.reach(sandbox_id)]
+        )
+        for instance in instances:
+            for token in instance.sandbox.tokens.values():
+                if matches(token):
+                    return instance.sandbox.id, token
+        raise UnauthenticatedError("invalid signature")
 
     async def probe(self, sandbox_id: str, token: str | None = None) -> None:
         """A health check, which needs no token. With a valid one it wakes as `enter` does.
 
         Raises SandboxNotFoundError, from the moment a kill begins, or StateError (paused).
         """
-        raise NotImplementedError
+        instance = self._supervisor.reach(sandbox_id)
+        key_id = instance.token_holder(token)
+        await self._awake(instance, None if key_id is None else self._gate.holder(key_id))
 
     # Sandboxes
 
@@ -93,7 +156,15 @@ class Core:
         A repeated `idempotency_key` gives the first call's sandbox, or ConflictError if the
         spec differs. A busy host port is a ConflictError too.
         """
-        raise NotImplementedError
+        caller.require(Operation.CREATE, *([Operation.EXEC] if spec.service else []))
+        spec = limits.checked_spec(spec)
+        if idempotency_key is None:
+            sandbox_id = await self._create(caller, spec)
+        else:
+            sandbox_id = await self._idempotency.once(
+                caller.team.id, idempotency_key, spec, lambda: self._create(caller, spec)
+            )
+        return self._supervisor.find(sandbox_id, caller.team.id).sandbox
 
     async def fork(
         self,
@@ -108,16 +179,40 @@ class Core:
         It raises only before any copy exists: StateError while the source is pausing, resuming
         or being killed, CapacityError or EngineError if the capture fails.
         """
-        raise NotImplementedError
+        caller.require(Operation.FORK)
+        limits.check_count(count)
+        limits.check_timeout(timeout)
+        caller.require_fork_count(count)
+        source = self._supervisor.find(sandbox_id, caller.team.id)
+        source.require_steady("forked")
+        copies = [starter.forked(caller, source.sandbox, index) for index in range(count)]
+        with metrics.measured("fork"):
+            return await self._starter.start_each(
+                caller, copies, lambda: self._supervisor.capture(source, memory=True), timeout
+            )
 
     async def fork_snapshot(
         self, caller: Principal, reference: str, *, count: int, publish: Sequence[PortMapping] = ()
     ) -> list[Sandbox]:
         """All or nothing. The copies never expire. Checks the request before the snapshot."""
-        raise NotImplementedError
+        caller.require(Operation.FORK)
+        if publish and count != 1:
+            raise InvalidError("publish requires count 1, because host ports are exclusive")
+        limits.check_publish(publish)
+        limits.check_count(count)
+        caller.require_fork_count(count)
+        self._admission.require_key_room(caller, count)
+        stored = self._stored(caller, reference)
+        copies = [
+            starter.forked_from_snapshot(caller, stored.snapshot, publish, index)
+            for index in range(count)
+        ]
+        with metrics.measured("fork"):
+            await self._starter.start_all(caller, copies, stored.held, None)
+        return copies
 
     def get(self, caller: Principal, sandbox_id: str) -> Sandbox:
-        raise NotImplementedError
+        return self._instance(caller, sandbox_id, Operation.READ).sandbox
 
     def list_sandboxes(
         self,
@@ -128,36 +223,80 @@ class Core:
         limit: int | None = None,
         token: str | None = None,
     ) -> Page[Sandbox]:
-        raise NotImplementedError
+        caller.require(Operation.READ)
+        where = where or SandboxFilter()
+        named = {where.template}
+        if where.template:
+            found = self._snapshots.template(where.template)
+            stored = [found] if found else self._snapshots.matching(caller.team, where.template)
+            named |= {each.snapshot.id for each in stored}
+        sandboxes = (
+            sandbox
+            for instance in self._supervisor.visible()
+            if (sandbox := instance.sandbox).team_id == caller.team.id
+            and (not where.states or sandbox.state.listed_as in where.states)
+            and (not where.template or sandbox.template_id in named or sandbox.alias in named)
+            and (where.started_after is None or sandbox.started_at >= where.started_after)
+            and where.metadata.items() <= sandbox.metadata.items()
+        )
+        return page_of(
+            sandboxes,
+            lambda s: (s.started_at, s.id),
+            newest_first=newest_first,
+            limit=limit,
+            token=token,
+        )
 
     async def agent(
         self, caller: Principal, sandbox_id: str, operation: Operation
     ) -> tuple[Sandbox, Agent]:
         """`enter` for a caller with a key. Clamp commands with `caller.command_timeout`."""
-        raise NotImplementedError
+        instance = self._instance(caller, sandbox_id, operation)
+        return instance.sandbox, await self._awake(instance, caller)
 
     async def kill(self, caller: Principal, sandbox_id: str) -> None:
-        raise NotImplementedError
+        instance = self._instance(caller, sandbox_id, Operation.DELETE)
+        await asyncio.shield(self._supervisor.end(instance, "killed", "it was killed by request"))
 
     def set_timeout(
         self, caller: Principal, sandbox_id: str, timeout: float, *, extend_only: bool = False
     ) -> None:
         """Expire `timeout` seconds from now. Raises StateError if it is paused."""
-        raise NotImplementedError
+        limits.check_timeout(timeout)
+        instance = self._instance(caller, sandbox_id, Operation.CREATE)
+        if instance.state is not State.RUNNING:
+            raise StateError(sandbox_id, "given a timeout", instance.state)
+        if instance.expires_before(when := time.time() + timeout):
+            self._supervisor.expire_at(instance, when)
+        elif not extend_only:
+            caller.require(Operation.DELETE)
+            self._supervisor.expire_at(instance, when)
 
     async def set_paused_retention(
         self, caller: Principal, sandbox_id: str, seconds: float | None
     ) -> None:
         """For a paused sandbox the clock starts again now."""
-        raise NotImplementedError
+        limits.check_retention(seconds)
+        instance = self._instance(caller, sandbox_id, Operation.DELETE)
+        await instance.settle()
+        sandbox = instance.sandbox
+        sandbox.lifecycle = replace(sandbox.lifecycle, paused_retention=seconds)
+        if instance.state is State.PAUSED:
+            self._supervisor.restart_retention(instance)
+            self._supervisor.record(instance)
+            await self._journal.commit()
 
     async def pause(self, caller: Principal, sandbox_id: str, *, memory: bool = True) -> None:
         """Return once it is stored and holds no process. Raises StateError unless running."""
-        raise NotImplementedError
+        instance = self._instance(caller, sandbox_id, Operation.SNAPSHOT)
+        await asyncio.shield(self._supervisor.pause(instance, memory=memory))
 
     async def resume(self, caller: Principal, sandbox_id: str) -> Sandbox:
         """Wake it with the time it had left. Raises StateError unless paused."""
-        raise NotImplementedError
+        instance = self._instance(caller, sandbox_id, Operation.CREATE)
+        time_left = instance.sandbox.time_left
+        await asyncio.shield(self._supervisor.resume(instance, caller.team, time_left))
+        return instance.sandbox
 
     async def connect(
         self, caller: Principal, sandbox_id: str, *, timeout: float, memory: bool = True
@@ -166,7 +305,18 @@ class Core:
 
         Without `memory`, a paused sandbox boots afresh from its files.
         """
-        raise NotImplementedError
+        limits.check_timeout(timeout)
+        instance = self._instance(caller, sandbox_id, Operation.EXEC)
+        await instance.settle()
+        if instance.state is State.PAUSED:
+            caller.require(Operation.CREATE)
+            await asyncio.shield(
+                self._supervisor.resume(instance, caller.team, timeout, memory=memory)
+            )
+            return instance.sandbox, True
+        if instance.expires_before(when := time.time() + timeout):
+            self._supervisor.expire_at(instance, when)
+        return instance.sandbox, False
 
     async def samples(
         self,
@@ -177,7 +327,10 @@ class Core:
         end: float | None = None,
     ) -> list[Sample]:
         """Oldest first. A running sandbox always has at least one."""
-        raise NotImplementedError
+        instance = self._instance(caller, sandbox_id, Operation.READ)
+        if not instance.samples:
+            await instance.take_sample()
+        return instance.samples.between(start, end)
 
     # Logs
 
@@ -185,7 +338,9 @@ class Core:
         self, sandbox: Sandbox, source: LogSource, stream: LogStream, text: str | bytes
     ) -> None:
         """Append to the sandbox's durable log. Cheap at any volume: only the tail is kept."""
-        raise NotImplementedError
+        if instance := self._supervisor.instances.get(sandbox.id):
+            data = text.encode(errors="replace") if isinstance(text, str) else text
+            instance.log.append(source, stream, data)
 
     async def logs(
         self,
@@ -200,7 +355,13 @@ class Core:
         newest_first: bool = False,
     ) -> LogPage:
         """Read from a byte `offset`; None is the last 64 KiB. Logs outlive their sandbox."""
-        raise NotImplementedError
+        caller.require(Operation.READ)
+        if limit < 0 or (offset or 0) < 0:
+            raise InvalidError("A log's offset and limit must not be negative")
+        team_id = caller.team.id
+        log = self._supervisor.history.find(sandbox_id, team_id)
+        log = log or self._supervisor.find(sandbox_id, team_id).log
+        return await log.read(offset, source, start, end, limit, newest_first)
 
     # Snapshots and templates
 
@@ -211,11 +372,29 @@ class Core:
 
         A paused sandbox gives what its pause kept.
         """
-        raise NotImplementedError
+        caller.require(Operation.SNAPSHOT)
+        team = caller.team
+        name, tag = self._snapshots.checked_name(team, name) if name else (None, DEFAULT_TAG)
+        if name and self._snapshots.find(team, f"{name}:{tag}"):
+            caller.require(Operation.DELETE)
+        source = self._supervisor.find(sandbox_id, team.id)
+        source.require_steady("snapshotted")
+        if source.saved and source.saved.checkpoint.has_memory and not memory:
+            raise StateError(sandbox_id, "snapshotted without memory", source.state)
+        self._admission.require_memory(team, self._admission.memory_room(team), 0)
+        with metrics.measured("snapshot"):
+            held = await self._supervisor.capture(source, memory=memory)
+            with held as checkpoint:
+                await checkpoint.store()
+                snapshot = snapshot_of(source.sandbox, name, tag, checkpoint.has_memory)
+                await self._snapshots.add(Stored(snapshot, held.share()))
+        source.log.event(f"snapshot {snapshot.reference} taken")
+        return snapshot
 
     def get_snapshot(self, caller: Principal, reference: str) -> Snapshot:
         """`reference` is `<id>[:default]` or `[team/]name[:tag]`."""
-        raise NotImplementedError
+        caller.require(Operation.READ)
+        return self._stored(caller, reference).snapshot
 
     def list_snapshots(
         self,
@@ -227,12 +406,68 @@ class Core:
         token: str | None = None,
     ) -> Page[Snapshot]:
         """Newest first. A `name` with no tag matches every tag."""
-        raise NotImplementedError
+        caller.require(Operation.READ)
+        team = caller.team
+        stored = self._snapshots.matching(team, name) if name else self._snapshots.of_team(team.id)
+        snapshots = (s.snapshot for s in stored if source_id in (None, s.snapshot.source_id))
+        return page_of(
+            snapshots, lambda s: (s.created_at, s.id), newest_first=True, limit=limit, token=token
+        )
 
     async def delete_snapshot(self, caller: Principal, reference: str) -> None:
         """Its descendants go on. A name with no tag deletes every tag."""
-        raise NotImplementedError
+        caller.require(Operation.DELETE)
+        if not (doomed := self._snapshots.matching(caller.team, reference)):
+            raise SnapshotNotFoundError(f"Snapshot {reference!r} was not found")
+        await self._snapshots.delete(doomed)
 
     def templates(self, caller: Principal) -> list[Snapshot]:
         """The templates that every team has. Their IDs are crucible's profiles."""
-        raise NotImplementedError
+        caller.require(Operation.READ)
+        return [stored.snapshot for stored in self._snapshots.of_team(None)]
+
+    def _instance(self, caller: Principal, sandbox_id: str, operation: Operation) -> Instance:
+        caller.require(operation)
+        instance = self._supervisor.find(sandbox_id, caller.team.id)
+        instance.require_alive()
+        return instance
+
+    def _stored(self, caller: Principal, reference: str) -> Stored:
+        if stored := self._snapshots.find(caller.team, reference):
+            return stored
+        raise SnapshotNotFoundError(f"Snapshot {reference!r} was not found")
+
+    async def _create(self, caller: Principal, spec: SandboxSpec) -> str:
+        name = spec.template
+        stored = self._snapshots.template(name) or self._snapshots.find(caller.team, name)
+        if stored is None:
+            raise TemplateNotFoundError(f"Template {name!r} was not found")
+        sandbox = starter.created(caller, stored.snapshot, spec)
+        limits.check_env(sandbox.env)
+        caller.require_sandbox(sandbox.root_template, sandbox.resources, sandbox.network)
+        with metrics.measured("create"):
+            await self._starter.start_all(
+                caller, [sandbox], stored.held, spec.timeout, spec.service
+            )
+        return sandbox.id
+
+    async def _awake(self, instance: Instance, caller: Principal | None) -> Agent:
+        sandbox = instance.sandbox
+        may_wake = caller and sandbox.lifecycle.auto_resume and not caller.team.blocked
+        while instance.state is not State.RUNNING:
+            await instance.settle()
+            if instance.state is State.PAUSED:
+                if not (caller and may_wake and sandbox.paused_with_memory):
+                    raise StateError(sandbox.id, "used", State.PAUSED)
+                timeout = sandbox.lifetime
+                timeout = None if timeout is None else max(timeout, MIN_AUTO_RESUME_SECONDS)
+                await asyncio.shield(self._supervisor.resume(instance, caller.team, timeout))
+        assert instance.guest
+        return instance.guest[1]
+
+    def _resident_mib(self, team_id: str) -> int:
+        held = {stored.held for stored in self._snapshots.of_team(team_id)}
+        for instance in self._supervisor.instances.values():
+            if instance.saved and instance.sandbox.team_id == team_id:
+                held.add(instance.saved)
+        return sum(each.checkpoint.resident_bytes for each in held) >> 20

@@ -11,6 +11,7 @@ from keiki.network import PortMapping
 
 MAX_FORK_COUNT = 100
 MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
+MAX_RETENTION_SECONDS = 10 * MAX_TIMEOUT_SECONDS
 MAX_CPUS = 32
 MIN_MEMORY_MIB = 64
 MAX_MEMORY_MIB = 65536
@@ -67,6 +68,19 @@ def check_publish(publish: Sequence[PortMapping]) -> None:
         seen.add(place)
 
 
+def check_retention(seconds: float | None) -> None:
+    check_range("paused retention in seconds", seconds, 0, MAX_RETENTION_SECONDS)
+
+
+def check_env(env: Mapping[str, str]) -> None:
+    _check_size("the environment", env, MAX_ENV_BYTES)
+    for name, value in env.items():
+        what = f"environment variable {name[:100]!r}"
+        if not name or "=" in name or "\0" in name or "\0" in value:
+            raise InvalidError(f"{what} needs a name without '=', and no NUL")
+        _check_size(what, {name: value}, MAX_ENV_ENTRY_BYTES)
+
+
 def checked_spec(spec: SandboxSpec) -> SandboxSpec:
     """The spec in canonical form."""
     check_timeout(spec.timeout)
@@ -75,13 +89,7 @@ def checked_spec(spec: SandboxSpec) -> SandboxSpec:
     check_range("disk in MiB", spec.min_disk_mib, 0, MAX_DISK_MIB)
     check_publish(spec.publish)
     _check_size("metadata", spec.metadata, MAX_METADATA_BYTES)
-    _check_size("the environment", spec.env, MAX_ENV_BYTES)
-    for name, value in spec.env.items():
-        if not name or "=" in name or "\0" in name or "\0" in value:
-            raise InvalidError(
-                f"environment variable {name[:100]!r} needs a name without '=', and no NUL"
-            )
-        _check_size(f"environment variable {name[:100]!r}", {name: value}, MAX_ENV_ENTRY_BYTES)
+    check_retention(spec.lifecycle.paused_retention)
     if spec.lifecycle.auto_resume and not spec.lifecycle.pause_memory:
         raise InvalidError("auto-resume needs a pause that keeps memory")
     return replace(spec, network=_checked_network(spec.network))

@@ -1,0 +1,56 @@
+"""Starting and capturing a machine together with its agent."""
+
+import asyncio
+
+from keiki.core import metrics
+from keiki.core.agent import Agent, AgentError, AgentTimeoutError, Identity, Observer
+from keiki.engine.interface import Checkpoint, Engine, Machine, Resources
+from keiki.errors import KeikiError
+
+_READY_SECONDS = 60
+
+
+async def start_guest(
+    engine: Engine,
+    checkpoint: Checkpoint,
+    resources: Resources,
+    identity: Identity,
+    observer: Observer | None = None,
+) -> tuple[Machine, Agent]:
+    """The one path of create, fork and resume. It gives a ready guest or leaves nothing."""
+    with metrics.measured("start"):
+        machine = await engine.start(checkpoint, resources)
+        agent = Agent(machine.connect_agent, observer)
+        try:
+            machine.set_hostname(identity.hostname)
+            try:
+                async with asyncio.timeout(_READY_SECONDS):
+                    await agent.adopt(identity)
+            except TimeoutError:
+                raise AgentTimeoutError(f"The agent was not ready in {_READY_SECONDS} s") from None
+        except BaseException:
+            await kill_guest(machine, agent, AgentError("The sandbox did not start"))
+            raise
+    return machine, agent
+
+
+async def kill_guest(machine: Machine, agent: Agent, error: KeikiError) -> None:
+    agent.close(error)
+    await machine.kill()
+
+
+async def capture_guest(machine: Machine, agent: Agent, *, memory: bool) -> Checkpoint:
+    with metrics.measured("capture"):
+        async with agent.detached():
+            return await machine.capture(memory=memory)
+
+
+async def stop_guest(
+    machine: Machine, agent: Agent, error: KeikiError, *, memory: bool
+) -> Checkpoint:
+    """A stored checkpoint. The agent's callers get `error`, unless this fails and it runs on."""
+    with metrics.measured("capture"):
+        async with agent.detached():
+            checkpoint = await machine.capture(memory=memory, stop=True)
+            agent.close(error)
+    return checkpoint

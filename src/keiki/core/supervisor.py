@@ -1,0 +1,360 @@
+"""Owns every sandbox, and moves each through its states.
+
+A method changes the state before it first waits, so racing calls see the change. The slow part
+then runs in a task that no caller can cancel, under the instance's lock.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from keiki.core import metrics
+from keiki.core.admission import Admission
+from keiki.core.agent import Agent
+from keiki.core.errors import SandboxNotFoundError, StateError
+from keiki.core.guest import capture_guest, kill_guest, start_guest, stop_guest
+from keiki.core.held import Held
+from keiki.core.history import History, Log
+from keiki.core.instance import Instance
+from keiki.core.journal import Journal
+from keiki.core.policy import Team
+from keiki.core.sandbox import Sandbox
+from keiki.core.settings import Settings
+from keiki.core.states import Event, State
+from keiki.core.tasks import Tasks
+from keiki.engine.interface import Checkpoint, Engine, Machine
+from keiki.errors import KeikiError
+from keiki.network import PublishedPorts
+
+AUTO_PAUSE_ATTEMPTS = 3
+AUTO_PAUSE_RETRY_SECONDS = 20
+_SERVICE_LOG_PACE_SECONDS = 0.05
+
+
+class Supervisor:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        admission: Admission,
+        journal: Journal,
+        tasks: Tasks,
+    ) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._admission = admission
+        self._journal = journal
+        self._tasks = tasks
+        self.history = History(journal)
+        self.instances: dict[str, Instance] = {}
+
+    def find(self, sandbox_id: str, team_id: str) -> Instance:
+        """A sandbox that its caller has been given, even if it is being killed."""
+        instance = self.instances.get(sandbox_id)
+        if not instance or instance.sandbox.team_id != team_id or instance.state is State.STARTING:
+            raise self.history.not_found(sandbox_id, team_id)
+        return instance
+
+    def reach(self, sandbox_id: str) -> Instance:
+        """For a caller whose team is not known yet, and who therefore learns no cause."""
+        instance = self.instances.get(sandbox_id)
+        if not instance or instance.gone or instance.state is State.STARTING:
+            raise SandboxNotFoundError(sandbox_id)
+        return instance
+
+    def visible(self) -> Iterable[Instance]:
+        return (i for i in self.instances.values() if not i.gone and i.state is not State.STARTING)
+
+    def add(self, sandbox: Sandbox, log_end: int = 0) -> Instance:
+        instance = Instance(sandbox, Log(self._journal, sandbox.id, sandbox.team_id, log_end))
+        self.instances[sandbox.id] = instance
+        self._admission.alive_by_key[sandbox.key_id] += 1
+        return instance
+
+    def record(self, instance: Instance) -> None:
+        """Note a change for the next write."""
+        if not instance.gone:
+            saved = instance.saved
+            self._journal.put_sandbox(instance.sandbox, saved.checkpoint.id if saved else None)
+
+    # Starting
+
+    async def launch(self, instance: Instance, checkpoint: Checkpoint) -> None:
+        sandbox = instance.sandbox
+        if sandbox.published and not instance.ports:
+            instance.ports = PublishedPorts(
+                sandbox.published, self._settings.publish_host, instance.open_socket
+            )
+        instance.samples.restart()
+        machine, _ = instance.guest = await start_guest(
+            self._engine, checkpoint, sandbox.resources, instance.identity(), instance.log
+        )
+        machine.on_event = instance.log.event
+        self._tasks.spawn(self._watch(instance, machine))
+
+    def begin_running(self, instance: Instance, timeout: float | None, event: str) -> None:
+        sandbox = instance.sandbox
+        instance.advance(Event.DONE)
+        sandbox.started_at = time.time()
+        sandbox.lifetime = timeout
+        sandbox.delete_at = sandbox.time_left = None
+        self.expire_at(instance, None if timeout is None else sandbox.started_at + timeout)
+        instance.log.event(event)
+        self.record(instance)
+        if instance.guest and sandbox.service_log_seq is not None:
+            self._tasks.spawn(self._log_service(instance, instance.guest[1]))
+
+    async def _watch(self, instance: Instance, machine: Machine) -> None:
+        cause = await machine.wait()
+        if instance.state in (State.PAUSING, State.RESUMING):
+            async with instance.lock:  # A pause ends the machine on purpose.
+                pass
+        if instance.guest and instance.guest[0] is machine:
+            self.end(instance, "died", cause)
+
+    async def _log_service(self, instance: Instance, agent: Agent) -> None:
+        sandbox = instance.sandbox
+        with suppress(KeikiError):  # Closing the agent ends this.
+            while True:
+                logs = await agent.service_logs(sandbox.service_log_seq or 0, 1 << 20, wait=True)
+                for record in logs.records:
+                    instance.log.append("service", record.channel, record.data)
+                sandbox.service_log_seq = logs.next_seq
+                await asyncio.sleep(_SERVICE_LOG_PACE_SECONDS)
+
+    # Timers
+
+    async def keep_sampling(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.sample_seconds)
+            for instance in list(self.instances.values()):
+                await instance.take_sample()
+                await asyncio.sleep(0)
+
+    def expire_at(self, instance: Instance, when: float | None) -> None:
+        instance.sandbox.end_at = when
+        instance.set_timer(when, self._expire)
+
+    def delete_at(self, instance: Instance, when: float | None) -> None:
+        instance.sandbox.delete_at = when
+        instance.set_timer(when, self._end_retention)
+
+    def restart_retention(self, instance: Instance) -> None:
+        seconds = instance.sandbox.lifecycle.paused_retention
+        self.delete_at(instance, None if seconds is None else time.time() + seconds)
+
+    def _expire(self, instance: Instance) -> None:
+        lifecycle = instance.sandbox.lifecycle
+        if lifecycle.on_timeout == "kill":
+            self.end(instance, "expired", "its timeout ran out")
+        else:
+            # The last attempt settles for the files.
+            last = instance.failed_auto_pauses == AUTO_PAUSE_ATTEMPTS - 1
+            self.pause(instance, memory=lifecycle.pause_memory and not last, automatic=True)
+
+    def _end_retention(self, instance: Instance) -> None:
+        self.end(instance, "expired", "it stayed paused for longer than its retention")
+
+    # Capturing
+
+    async def capture(self, instance: Instance, *, memory: bool) -> Held:
+        """A share of a checkpoint taken after this call. All who queue share the next one."""
+        if memory not in instance.queued_captures:
+            instance.queued_captures[memory] = []
+            self._tasks.spawn(self._capture_for_queue(instance, memory))
+        waiter: asyncio.Future[Held] = asyncio.get_running_loop().create_future()
+        instance.queued_captures[memory].append(waiter)
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            if not waiter.cancelled() and not waiter.exception():
+                waiter.result().drop()
+            raise
+
+    async def _capture_for_queue(self, instance: Instance, memory: bool) -> None:
+        async with instance.lock:
+            waiters = instance.queued_captures.pop(memory)
+            if all(waiter.done() for waiter in waiters):
+                return
+            try:
+                held = await self._capture_now(instance, memory)
+            except Exception as error:
+                instance.log.event(f"capture failed: {error}")
+                for waiter in waiters:
+                    if not waiter.done():
+                        waiter.set_exception(instance.not_found() if instance.gone else error)
+                return
+            with held:
+                for waiter in waiters:
+                    if not waiter.done():
+                        waiter.set_result(held.share())
+
+    async def _capture_now(self, instance: Instance, memory: bool) -> Held:
+        instance.require_alive()
+        if instance.saved:
+            return instance.saved.share()
+        assert instance.guest
+        return Held(await capture_guest(*instance.guest, memory=memory))
+
+    # Pausing and resuming
+
+    def pause(
+        self, instance: Instance, *, memory: bool, automatic: bool = False
+    ) -> asyncio.Task[None]:
+        instance.advance(Event.PAUSE)
+        instance.clear_timer()
+        instance.transition = self._tasks.spawn(self._pause(instance, memory, automatic))
+        return instance.transition
+
+    async def _pause(self, instance: Instance, memory: bool, automatic: bool) -> None:
+        sandbox = instance.sandbox
+        with metrics.measured("pause"):
+            async with instance.lock:
+                try:
+                    await self._stop(instance, memory)
+                except Exception as error:
+                    instance.require_alive()
+                    self._run_on(instance, error, automatic)
+                    raise
+                instance.require_alive()
+                now = time.time()
+                instance.advance(Event.DONE)
+                instance.failed_auto_pauses = 0
+                sandbox.paused_with_memory = memory
+                if automatic or sandbox.end_at is None:
+                    sandbox.time_left = sandbox.lifetime if automatic else None
+                else:
+                    sandbox.time_left = max(sandbox.end_at - now, 0)
+                sandbox.end_at = now
+                self._admission.leave(sandbox)
+                self.restart_retention(instance)
+                instance.log.event("paused" if memory else "paused, keeping files only")
+                self.record(instance)
+            await self._journal.commit()
+
+    async def _stop(self, instance: Instance, memory: bool) -> None:
+        instance.require_alive()
+        assert instance.guest
+        error = StateError(instance.sandbox.id, "used", State.PAUSED)
+        instance.saved = Held(await stop_guest(*instance.guest, error, memory=memory))
+        instance.guest = None
+        if instance.ports:
+            instance.ports.disconnect()
+
+    def _run_on(self, instance: Instance, error: Exception, automatic: bool) -> None:
+        instance.advance(Event.FAILED)
+        instance.log.event(f"pause failed: {error}")
+        instance.failed_auto_pauses += automatic
+        if instance.failed_auto_pauses == AUTO_PAUSE_ATTEMPTS:
+            self.end(instance, "expired", f"its timeout ran out and it could not pause: {error}")
+        elif automatic:
+            self.expire_at(instance, time.time() + AUTO_PAUSE_RETRY_SECONDS)
+        else:
+            self.expire_at(instance, instance.sandbox.end_at)
+
+    def resume(
+        self, instance: Instance, team: Team, timeout: float | None, *, memory: bool = True
+    ) -> asyncio.Task[None]:
+        instance.require_event(Event.RESUME)
+        self._admission.admit(team, instance.sandbox, self._admission.memory_room(team))
+        instance.advance(Event.RESUME)
+        instance.clear_timer()
+        instance.transition = self._tasks.spawn(self._resume(instance, timeout, memory))
+        return instance.transition
+
+    async def _resume(self, instance: Instance, timeout: float | None, memory: bool) -> None:
+        with metrics.measured("resume"):
+            async with instance.lock:
+                saved = instance.saved
+                assert saved
+                try:
+                    instance.require_alive()
+                    await self.launch(instance, saved.checkpoint)
+                    if saved.checkpoint.has_memory and not memory:
+                        await self._reboot(instance)
+                except Exception as error:
+                    instance.require_alive()
+                    self._stay_paused(instance, error)
+                    raise
+                instance.require_alive()
+                instance.saved = None
+                if not (memory and saved.checkpoint.has_memory):
+                    instance.sandbox.service_log_seq = None
+                self.begin_running(instance, timeout, "resumed")
+            # Until this is written, a crash brings the sandbox back as it was paused.
+            with saved, suppress(KeikiError):
+                await self._journal.commit()
+
+    async def _reboot(self, instance: Instance) -> None:
+        """An engine boots only from files, and only a machine gives files without memory."""
+        assert instance.guest
+        guest, instance.guest = instance.guest, None
+        error = StateError(instance.sandbox.id, "used", State.RESUMING)
+        try:
+            files = Held(await stop_guest(*guest, error, memory=False))
+        except Exception:
+            await kill_guest(*guest, error)
+            raise
+        with files as checkpoint:
+            await self.launch(instance, checkpoint)
+
+    def _stay_paused(self, instance: Instance, error: Exception) -> None:
+        instance.advance(Event.FAILED)
+        instance.log.event(f"resume failed: {error}")
+        self._admission.leave(instance.sandbox)
+        self.delete_at(instance, instance.sandbox.delete_at)
+
+    # Ending
+
+    def end(self, instance: Instance, reason: str, cause: str) -> asyncio.Task[None]:
+        """The sandbox is gone to all callers at once; the task frees what it held."""
+        if not instance.gone:
+            instance.advance(Event.KILL)
+            instance.sandbox.cause = cause
+            instance.clear_timer()
+            metrics.ENDED[reason].inc()
+            self.history.close_log(instance.log, cause)
+            if instance.guest:
+                instance.guest[1].close(instance.not_found())
+            if instance.ports:
+                instance.ports.close()
+            instance.transition = self._tasks.spawn(self._free(instance))
+        assert instance.transition
+        return instance.transition
+
+    async def _free(self, instance: Instance) -> None:
+        sandbox = instance.sandbox
+        try:
+            with metrics.measured("kill"):
+                if guest := instance.guest:
+                    await guest[0].kill()  # Cuts short a capture that holds the lock.
+                async with instance.lock:
+                    if instance.guest and instance.guest is not guest:
+                        await kill_guest(*instance.guest, instance.not_found())
+                if instance.saved:
+                    with instance.saved:
+                        await self._journal.commit()
+        finally:
+            instance.guest = instance.saved = None
+            instance.advance(Event.DONE)
+            del self.instances[sandbox.id]
+            self._admission.leave(sandbox)
+            self._admission.alive_by_key[sandbox.key_id] -= 1
+
+    async def close(self) -> None:
+        """End what runs, and leave what is paused in the store."""
+        while busy := [
+            instance.settle()
+            for instance in self.instances.values()
+            if instance.state in (State.PAUSING, State.RESUMING)
+        ]:
+            await asyncio.gather(*busy, return_exceptions=True)
+        for instance in list(self.instances.values()):
+            if instance.state is not State.PAUSED:
+                self.end(instance, "lost", "the server stopped while it was running")
+                continue
+            instance.clear_timer()
+            metrics.SANDBOXES[State.PAUSED].dec()
+            if instance.ports:
+                instance.ports.close()

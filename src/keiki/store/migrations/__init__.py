@@ -1,0 +1,1 @@
+"""Alembic migrations. They are packages so that the wheel carries them."""
