@@ -1,20 +1,48 @@
 """What the agent sends over time. Use each as `async with stream:`, or call `close`."""
 
+import math
+from collections import deque
 from typing import Generic, Self, TypeVar
 
-from keiki.core.agent.types import Entry, Exit, FileEvent, Output
+from keiki.core.agent import replies
+from keiki.core.agent.connection import Call, Connection
+from keiki.core.agent.observation import Observation
+from keiki.core.agent.types import Channel, Entry, Exit, FileEvent, Output
+from keiki.errors import KeikiError
+from keiki.guest.protocol import MAX_HEAD, MAX_RECORDS, RECORD
 
 Item = TypeVar("Item")
+
+CHUNKS_IN_FLIGHT = 4
+_CHANNELS: tuple[Channel, ...] = ("stdout", "stderr", "pty")
 
 
 class Stream(Generic[Item]):
     """An async iterator. A cancelled `anext` loses nothing, so it may run under a timeout."""
 
+    def __init__(self, connection: Connection, opening: Call) -> None:
+        self._connection = connection
+        self._opening = opening
+        self._requests: deque[Call] = deque()
+        self._items: deque[Item] = deque()
+        self._complete = False
+        """The agent has nothing more to send."""
+        self._closed = False
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Item:
-        raise NotImplementedError
+        while not self._items:
+            if self._complete or self._closed:
+                raise StopAsyncIteration
+            try:
+                await self._fetch()
+            except KeikiError:
+                if not self._closed:
+                    self.close()
+                    raise
+        return self._items.popleft()
 
     async def __aenter__(self) -> Self:
         return self
@@ -24,20 +52,130 @@ class Stream(Generic[Item]):
 
     def close(self) -> None:
         """Stop listening. Safe to repeat."""
+        if not self._closed:
+            self._closed = True
+            self._items.clear()
+            while self._requests:
+                self._connection.cancel(self._requests.popleft())
+            self._release()
+
+    async def _fetch(self) -> None:
         raise NotImplementedError
+
+    def _release(self) -> None:
+        self._connection.release(self._opening)
 
 
 class ProcessStream(Stream[Output | Exit]):
     """Output in pieces of at most 64 KiB, then exactly one Exit. May raise OverrunError."""
 
-    pid: int
+    def __init__(
+        self,
+        connection: Connection,
+        opening: Call,
+        subscribed: replies.Subscribed,
+        observation: Observation | None,
+        *,
+        timeout: float | None = None,
+        kill_on_close: bool = False,
+    ) -> None:
+        super().__init__(connection, opening)
+        self.pid = subscribed.pid
+        self._offset = subscribed.offset
+        """What the caller has taken. The agent keeps the rest for a later stream."""
+        self._observation = observation
+        self._longest_silence = math.inf if timeout is None else timeout
+        self._kill_on_close = kill_on_close
+        self._finished = False
+        if observation:
+            observation.stream_opened()
+
+    async def __anext__(self) -> Output | Exit:
+        item = await super().__anext__()
+        if isinstance(item, Output):
+            self._offset += RECORD.size + len(item.data)
+            if self._observation:
+                self._observation.output(item, self._offset)
+        else:
+            self._finished = True
+            if self._observation:
+                self._observation.exited(item)
+            self.close()
+        return item
+
+    async def _fetch(self) -> None:
+        if not self._requests:
+            arguments = {"handle": self._opening.number, "offset": self._offset}
+            call = self._connection.send("next", arguments, extra_time=self._longest_silence)
+            self._requests.append(call)
+        call = self._requests[0]
+        exit = await call.result(replies.MAYBE_EXIT)
+        if self._closed:
+            return
+        self._requests.clear()
+        records, position = call.body, 0
+        while position + RECORD.size < len(records) and len(self._items) < MAX_RECORDS:
+            channel, size = RECORD.unpack_from(records, position)
+            if channel >= len(_CHANNELS):
+                break
+            start = position + RECORD.size
+            position = start + size + 1
+            self._items.append(Output(_CHANNELS[channel], records[start:position]))
+        if position != len(records) or not (records or exit):
+            raise self._connection.reject("a command's output is malformed")
+        if exit:
+            self._items.append(exit)
+
+    def _release(self) -> None:
+        if self._observation:
+            self._observation.stream_closed(self._finished)
+        self._connection.release(
+            self._opening, offset=self._offset, finished=self._finished, kill=self._kill_on_close
+        )
 
 
 class Download(Stream[bytes]):
     """A file's bytes. `entry.size` is only a hint: /proc says 0, and files change."""
 
-    entry: Entry
+    def __init__(
+        self, connection: Connection, opening: Call, opened: replies.Opened, limit: int | None
+    ) -> None:
+        super().__init__(connection, opening)
+        self.entry: Entry = opened.entry
+        self._allowance = math.inf if limit is None else limit
+        self._accept(opening, opened.done)
+
+    async def _fetch(self) -> None:
+        while len(self._requests) < CHUNKS_IN_FLIGHT:
+            self._requests.append(self._connection.send("next", {"handle": self._opening.number}))
+        done = await self._requests[0].result(replies.FLAG)
+        if not self._closed:
+            self._accept(self._requests.popleft(), done)
+
+    def _accept(self, call: Call, done: bool) -> None:
+        chunk, call.body = call.body, b""
+        self._allowance -= len(chunk)
+        if self._allowance < 0 or not (chunk or done):
+            raise self._connection.reject("a file's chunk has the wrong size")
+        if chunk:
+            self._items.append(chunk)
+        self._complete = done
+
+    def _release(self) -> None:
+        if not self._complete:
+            super()._release()
 
 
 class Watch(Stream[FileEvent]):
     """A folder's changes, without end. May raise OverrunError."""
+
+    async def _fetch(self) -> None:
+        if not self._requests:
+            arguments = {"handle": self._opening.number}
+            self._requests.append(
+                self._connection.send("next", arguments, extra_time=math.inf, head_limit=MAX_HEAD)
+            )
+        events = await self._requests[0].result(replies.EVENTS)
+        if not self._closed:
+            self._requests.clear()
+            self._items.extend(events)

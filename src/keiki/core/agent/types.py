@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Annotated, Literal, Protocol
+
+from pydantic import Field
 
 Selector = int | str
 """A process, by its PID inside the sandbox or by its tag."""
 
 Channel = Literal["stdout", "stderr", "pty"]
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Pid = Annotated[int, Field(gt=0, le=2**22)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,8 @@ class Identity:
     """Which of one request's copies this is, from 0."""
     generation: int = 0
     """How many forks lie between this sandbox and one made from a template."""
+    memory_mib: int | None = None
+    """The sandbox's limit, by which a kill is recognised as `oom_killed`."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Command:
 
 @dataclass(frozen=True)
 class ProcessInfo:
-    pid: int
+    pid: Pid
     argv: list[str]
     env: dict[str, str]
     """The command's own variables only."""
@@ -76,23 +83,23 @@ class Output:
 
 @dataclass(frozen=True)
 class ResourceUsage:
-    cpu_user_ms: int
-    cpu_sys_ms: int
-    peak_memory_bytes: int
-    page_faults_major: int
-    context_switches_involuntary: int
-    io_read_bytes: int
-    io_write_bytes: int
+    cpu_user_ms: Count
+    cpu_sys_ms: Count
+    peak_memory_bytes: Count
+    page_faults_major: Count
+    context_switches_involuntary: Count
+    io_read_bytes: Count
+    io_write_bytes: Count
 
 
 @dataclass(frozen=True)
 class Exit:
-    code: int
+    code: Annotated[int, Field(ge=-1, le=255)]
     """-1 if a signal ended the process."""
-    signal: int | None
+    signal: Annotated[int, Field(ge=1, le=64)] | None
     timed_out: bool
     oom_killed: bool
-    duration_ms: int
+    duration_ms: Count
     usage: ResourceUsage
 
 
@@ -123,14 +130,14 @@ class Entry:
     path: str
     kind: Literal["file", "directory", "other"]
     """`other` is a broken link, a device, a FIFO or a socket."""
-    size: int
-    mode: int
+    size: Count
+    mode: Annotated[int, Field(ge=0, le=0o777)]
     """Permission bits."""
     permissions: str
     """As `ls -l` shows them."""
     owner: str
     group: str
-    modified_ns: int
+    modified_ns: Annotated[int, Field(gt=-(2**63), lt=2**63)]
     symlink_target: str | None
     """Absolute, and set for symlinks only."""
     metadata: dict[str, str]
@@ -141,8 +148,8 @@ class Entry:
 class Unpacked:
     """The regular files that a tar held."""
 
-    files: int
-    bytes: int
+    files: Count
+    bytes: Count
 
 
 @dataclass(frozen=True)
@@ -162,7 +169,7 @@ class ServiceSpec:
     cwd: str | None = None
     user: str | None = None
     """`user[:group]`. None means root."""
-    stop_signal: int = 15
+    stop_signal: Annotated[int, Field(ge=1, le=64)] = 15
     stop_grace: float = 10
     log_buffer_bytes: int = 2 << 20
     """At most 16 MiB."""
@@ -175,20 +182,20 @@ class ServiceSpec:
 class ServiceStatus:
     state: Literal["idle", "running", "stopping", "backing_off", "stopped", "failed"]
     spec: ServiceSpec | None
-    pid: int | None
-    started_at_ms: int | None
-    uptime_ms: int | None
-    restarts: int
+    pid: Pid | None
+    started_at_ms: Count | None
+    uptime_ms: Count | None
+    restarts: Count
     last_exit: Exit | None
     last_error: str | None
     """Why the last launch failed. Then `last_exit` is None."""
     last_exit_requested: bool
-    last_exit_at_ms: int | None
-    rss_bytes: int | None
-    peak_rss_bytes: int | None
-    log_first_seq: int
-    log_next_seq: int
-    log_dropped_bytes: int
+    last_exit_at_ms: Count | None
+    rss_bytes: Count | None
+    peak_rss_bytes: Count | None
+    log_first_seq: Count
+    log_next_seq: Count
+    log_dropped_bytes: Count
 
 
 @dataclass(frozen=True)
