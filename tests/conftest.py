@@ -75,7 +75,8 @@ def _server_factory(config):
     for server in servers:
         assert not server.running or server.stop() == 0, server.log[-LOG_TAIL:]
         del config.stash[LOGS][server]
-        shutil.rmtree(server.data_dir, ignore_errors=True)
+        if server.process.returncode == 0:  # Otherwise the janitor needs it.
+            shutil.rmtree(server.data_dir)
 
 
 @pytest.fixture
@@ -127,10 +128,12 @@ async def engine(isolation, images):
     """An open engine in this process. Tests kill the machines that they start."""
     from keiki.engine.container import ContainerEngine
 
-    engine = ContainerEngine(isolation.new_folder("engine"), images.criu, images.runtime)
+    folder = isolation.new_folder("engine")
+    engine = ContainerEngine(folder, images.criu, images.runtime)
     await engine.open(keep=())
     yield engine
     await engine.close()
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

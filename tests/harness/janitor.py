@@ -1,15 +1,18 @@
 """Cleans up after pytest however it ends, a SIGKILL included.
 
 A process of its own. It reads the IDs of servers from standard input, and when that closes it
-stops those still running and removes the scratch folder.
+stops those still running, ends the machines of engines that were killed, and removes
+the scratch folder.
 """
 
+import asyncio
 import contextlib
 import os
 import select
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 GRACE_SECONDS = 30
 
@@ -22,6 +25,21 @@ def stop(process):
             return
 
 
+def end_machines(data_dir):
+    """An engine that opens a folder kills whatever its last owner left running."""
+    from keiki.engine.container import ContainerEngine, isolate_mounts
+    from keiki.images import prepare
+
+    async def reopen():
+        engine = ContainerEngine(data_dir, images.criu, images.runtime)
+        await engine.open(keep=())
+        await engine.close()
+
+    isolate_mounts()
+    images = prepare()
+    asyncio.run(reopen())
+
+
 def main(scratch):
     processes = []
     for line in sys.stdin:
@@ -29,7 +47,11 @@ def main(scratch):
             processes.append(os.pidfd_open(int(line)))
     for process in processes:
         stop(process)
-    shutil.rmtree(scratch)
+    try:
+        for pool in [*Path(scratch).glob("*/pool"), *Path(scratch).glob("server-*/data/pool")]:
+            end_machines(pool.parent)
+    finally:
+        shutil.rmtree(scratch)
 
 
 if __name__ == "__main__":

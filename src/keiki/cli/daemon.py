@@ -55,7 +55,7 @@ def run(
     async def serve() -> None:
         async with (
             open_core(data_dir, settings, images) as core,
-            _serving(e2b.make_app(core, domain=domain), e2b_socket),
+            _serving(e2b.make_app(core), e2b_socket),
             _serving(crucible.make_app(core), crucible_socket),
         ):
             gc.freeze()  # Full collections need not walk the modules loaded so far.
