@@ -1,0 +1,28 @@
+"""Assembles the listener."""
+
+from aiohttp import web
+
+from keiki.api.common import make_listener
+from keiki.api.e2b.envd import access, browsers, download, filesystem, process, status, upload
+from keiki.api.e2b.platform import errors, monitoring, sandboxes, snapshots, unsupported
+from keiki.core import Core
+
+
+def make_app(core: Core) -> web.Application:
+    tables = [
+        sandboxes.routes,
+        snapshots.routes,
+        monitoring.routes,
+        unsupported.routes,
+        status.routes,
+        download.routes,
+        upload.routes,
+        process.calls,
+        process.streams,
+        filesystem.calls,
+        filesystem.streams,
+    ]
+    app = make_listener(core, errors.PLATFORM, tables, front=[access.refuse_other_ports])
+    if not core.settings.no_auth:
+        browsers.allow_any_origin(app)
+    return app

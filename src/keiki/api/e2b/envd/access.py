@@ -1,0 +1,104 @@
+"""Which sandbox a request is for, and whether it may enter."""
+
+import re
+import time
+from dataclasses import dataclass
+
+from aiohttp import BasicAuth, web
+from aiohttp.typedefs import Handler
+from pydantic import BaseModel, TypeAdapter
+
+from keiki.api.common import CORE, json_response, parse_text
+from keiki.api.e2b.envd import signatures
+from keiki.api.e2b.envd.errors import find_token
+from keiki.api.e2b.wire import Error
+from keiki.core import Core, Operation, Principal, Sandbox
+from keiki.core.agent import Agent
+from keiki.errors import InvalidError, UnauthenticatedError
+
+_ENVD_PORT = "49983"
+_SANDBOX_HOST = re.compile(r"(?P<port>[0-9]{1,5})-(?P<id>[a-z0-9]{8,64})\.")
+
+
+class FileQuery(BaseModel):
+    path: str = ""
+    username: str = ""
+    signature: str | None = None
+    signature_expiration: int | None = None
+
+
+_FILE_QUERY = TypeAdapter(FileQuery)
+
+
+@dataclass(slots=True)
+class Visit:
+    """A request that a sandbox has let in."""
+
+    request: web.Request
+    core: Core
+    caller: Principal
+    sandbox: Sandbox
+    agent: Agent
+    user: str | None
+    """None is the sandbox's default user."""
+
+
+def _addressed(request: web.Request, header: str, part: str) -> str | None:
+    if value := request.headers.get(header):
+        return value
+    match = _SANDBOX_HOST.match(request.headers.get("Host", "").lower())
+    return match[part] if match else None
+
+
+def named_sandbox(request: web.Request) -> str | None:
+    return _addressed(request, "E2b-Sandbox-Id", "id")
+
+
+@web.middleware
+async def refuse_other_ports(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Traffic meant for a guest's own server must not be taken for a call to this API."""
+    if _addressed(request, "E2b-Sandbox-Port", "port") in (None, _ENVD_PORT):
+        return await handler(request)
+    message = "Connections to a sandbox's own ports are not supported by this server"
+    return json_response(Error(code=501, message=message), 501)
+
+
+async def _enter(
+    request: web.Request, sandbox_id: str | None, token: str | None, user: str | None
+) -> Visit:
+    if sandbox_id is None:
+        raise InvalidError("the E2b-Sandbox-Id header is missing")
+    core = request.app[CORE]
+    caller, sandbox, agent = await core.enter(sandbox_id, token, Operation.EXEC)
+    return Visit(request, core, caller, sandbox, agent, user or None)
+
+
+async def by_token(request: web.Request) -> Visit:
+    """The Unix user is the name in Basic authentication."""
+    user = None
+    if (header := request.headers.get("Authorization", "")).lower().startswith("basic "):
+        try:
+            user = BasicAuth.decode(header, encoding="utf-8").login
+        except ValueError:
+            raise UnauthenticatedError("the Authorization header is not valid Basic") from None
+    return await _enter(request, named_sandbox(request), find_token(request), user)
+
+
+async def by_token_or_signature(request: web.Request) -> Visit:
+    """A signed URL on the shared origin names no sandbox, so its signature has to find one."""
+    sandbox_id, token = named_sandbox(request), find_token(request)
+    # With a repeated name, one value could be signed and another used.
+    if len(request.query) != len(set(request.query)):
+        raise InvalidError("the query gives a parameter more than once")
+    query = parse_text(dict(request.query), _FILE_QUERY, "query")
+    if token is None:
+        if (signature := query.signature) is None:
+            raise UnauthenticatedError("give the X-Access-Token header or a signature")
+        operation: signatures.Operation = "write" if request.method == "POST" else "read"
+        grant = signatures.Grant(query.path, operation, query.username, query.signature_expiration)
+        sandbox_id, token = request.app[CORE].find_token(
+            lambda candidate: grant.signed_by(candidate, signature), sandbox_id
+        )
+        if grant.expiration is not None and grant.expiration < int(time.time()):
+            raise UnauthenticatedError("signature is already expired")
+    return await _enter(request, sandbox_id, token, query.username)

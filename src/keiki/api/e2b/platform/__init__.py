@@ -1,0 +1,1 @@
+"""The platform API: sandboxes and snapshots, behind an API key."""

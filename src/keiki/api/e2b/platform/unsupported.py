@@ -1,0 +1,33 @@
+"""The parts of E2B's API that Keiki does not have. Each answers 501 and names the feature."""
+
+from keiki.api.common import Access, Call, RouteTable, StatusError
+
+routes = RouteTable()
+
+_BELOW = "{tail:(?:/.*)?}"
+_TEMPLATES = "Templates other than base and snapshots"
+
+
+def unsupported(feature: str) -> StatusError:
+    return StatusError(501, f"{feature} are not supported by this server")
+
+
+def _refuse(feature: str, *paths: str) -> None:
+    async def refuse(call: Call) -> None:
+        raise unsupported(feature)
+
+    async def refuse_below(call: Call, rest: str) -> None:
+        raise unsupported(feature)
+
+    for path in paths:
+        add = routes.add("*", path, verb=Access.ANY_KEY, documented=False)
+        add(refuse_below if "{" in path else refuse)
+
+
+_refuse("Network rules", "/sandboxes/{sandboxID}/network")
+_refuse(_TEMPLATES, f"/templates{_BELOW}", f"/v2/templates{_BELOW}", f"/v3/templates{_BELOW}")
+_refuse(_TEMPLATES, "/templates/tags")
+_refuse("Volumes", f"/volumes{_BELOW}", f"/volumecontent{_BELOW}")
+_refuse("Secrets", f"/secrets{_BELOW}")
+_refuse("Events and webhooks", f"/events{_BELOW}")
+_refuse("Routes for teams and keys", f"/teams{_BELOW}", f"/api-keys{_BELOW}")
