@@ -1,0 +1,152 @@
+"""Control groups, in the v1 and v2 layouts."""
+
+import errno
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from keiki.engine.container.linux import read_text, write_text
+from keiki.engine.interface import Resources
+from keiki.errors import HostError
+
+_MOUNT = "/sys/fs/cgroup"
+_PERIOD_US = 100_000
+_V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
+_V2_CONTROLLERS = "+memory +pids +cpu"
+_EMPTY_WITHIN_S = 30
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    private: int
+    """Anonymous and shared memory that was first touched in this group."""
+    cache: int
+
+
+class Cgroup:
+    def __init__(self, folders: dict[str, str], *, unified: bool) -> None:
+        self._folders = folders
+        self._distinct = list(dict.fromkeys(folders.values()))
+        self._unified = unified
+
+    @classmethod
+    def top(cls, name: str) -> "Cgroup":
+        """The group that holds all machines of one data folder."""
+        unified = os.path.exists(f"{_MOUNT}/cgroup.controllers")
+        try:
+            if unified:
+                # A v2 group with processes can have no children, so ours cannot be the daemon's.
+                top = cls(dict.fromkeys(_V1_CONTROLLERS, f"{_MOUNT}/{name}"), unified=True)
+                top._make()
+                for folder in _MOUNT, f"{_MOUNT}/{name}":
+                    write_text(f"{folder}/cgroup.subtree_control", _V2_CONTROLLERS)
+            else:
+                top = cls({c: f"{_own_v1(c)}/{name}" for c in _V1_CONTROLLERS}, unified=False)
+                top._make()
+        except OSError as error:
+            raise HostError(
+                f"Cannot set up control groups: {error}",
+                hint=f"Run as root, with the memory, pids and cpu controllers under {_MOUNT}.",
+            ) from error
+        return top
+
+    def child(self, name: str) -> "Cgroup":
+        folders = {controller: f"{folder}/{name}" for controller, folder in self._folders.items()}
+        return Cgroup(folders, unified=self._unified)
+
+    def children(self) -> list["Cgroup"]:
+        names = {e.name for folder in self._distinct for e in os.scandir(folder) if e.is_dir()}
+        return [self.child(name) for name in names]
+
+    def create(self, resources: Resources) -> None:
+        self._make()
+        memory, quota = resources.memory_mib << 20, resources.cpus * _PERIOD_US
+        self._write("pids", "pids.max", resources.max_processes)
+        if self._unified:
+            self._write("cpu", "cpu.max", f"{quota} {_PERIOD_US}")
+            self._write("memory", "memory.max", memory)
+            swap = "memory.swap.max", 0
+        else:
+            self._write("cpu", "cpu.cfs_quota_us", quota)
+            self._write("memory", "memory.limit_in_bytes", memory)
+            swap = "memory.memsw.limit_in_bytes", memory
+        with suppress(FileNotFoundError):  # a kernel that does not account swap
+            self._write("memory", *swap)
+
+    def entrances(self) -> list[str]:
+        """The files that a process writes 0 to, to join."""
+        # On v1 a thread that moves itself takes no global lock, and so waits for no grace period.
+        name = "cgroup.procs" if self._unified else "tasks"
+        return [f"{folder}/{name}" for folder in self._distinct]
+
+    def pids(self) -> list[int]:
+        return [int(pid) for pid in self._read("pids", "cgroup.procs").split()]
+
+    def memory(self) -> MemoryUse:
+        stat = self._table("memory", "memory.stat")
+        names = ("anon", "shmem", "file") if self._unified else _V1_MEMORY
+        anonymous, shared, cache = (stat[name] for name in names)
+        return MemoryUse(private=anonymous + shared, cache=cache - shared)
+
+    def oom_kills(self) -> int:
+        name = "memory.events" if self._unified else "memory.oom_control"
+        return self._table("memory", name)["oom_kill"]
+
+    def cpu_seconds(self) -> float:
+        if self._unified:
+            return self._table("cpu", "cpu.stat")["usage_usec"] / 1e6
+        return int(self._read("cpuacct", "cpuacct.usage")) / 1e9
+
+    def destroy(self) -> None:
+        """Kill whatever is left inside, and remove the group. Blocks until that is done."""
+        deadline = time.monotonic() + _EMPTY_WITHIN_S
+        for folder in self._distinct:
+            while not _try_remove(folder, insist=time.monotonic() > deadline):
+                for pid in read_text(f"{folder}/cgroup.procs").split():
+                    with suppress(ProcessLookupError):
+                        os.kill(int(pid), signal.SIGKILL)
+                time.sleep(0.005)
+
+    def _make(self) -> None:
+        for folder in self._distinct:
+            with suppress(FileExistsError):
+                os.mkdir(folder)
+
+    def _write(self, controller: str, name: str, value: int | str) -> None:
+        write_text(f"{self._folders[controller]}/{name}", str(value))
+
+    def _read(self, controller: str, name: str) -> str:
+        return read_text(f"{self._folders[controller]}/{name}")
+
+    def _table(self, controller: str, name: str) -> dict[str, int]:
+        words = self._read(controller, name).split()
+        return dict(zip(words[::2], map(int, words[1::2]), strict=True))
+
+
+_V1_MEMORY = ("total_rss", "total_shmem", "total_cache")
+
+
+def _own_v1(controller: str) -> str:
+    """Where the daemon is, so that the limits put on it cover its machines too."""
+    for line in read_text("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            mount = Path(_MOUNT, controller).resolve(strict=True)
+            own = mount / path.lstrip("/")
+            return str(own if own.is_dir() else mount)  # a container mounts only its own part
+    raise FileNotFoundError(errno.ENOENT, "no such controller", controller)
+
+
+def _try_remove(folder: str, *, insist: bool) -> bool:
+    try:
+        os.rmdir(folder)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        if error.errno != errno.EBUSY or insist:
+            raise
+        return False
+    return True

@@ -1,0 +1,132 @@
+"""Reads a finished dump, and edits it so that restores take their regions from a zygote."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from keiki.engine.container import linux
+from keiki.engine.container.criu_messages import MESSAGES, read_image, write_image
+from keiki.engine.container.id_ranges import USERNS_IMAGE
+from keiki.engine.container.linux import PAGE
+from keiki.engine.container.regions import Region
+
+LOCK_WITH_NFTABLES, LOCK_NOTHING = 2, 3
+
+_PROT_READ = 0x1
+_MAP_PRIVATE, _MAP_ANONYMOUS, _MAP_NORESERVE, _MAP_HUGETLB = 0x2, 0x20, 0x4000, 0x40000
+_REGULAR, _HEAP, _FILE_PRIVATE, _ANON_PRIVATE, _AIO_RING = 1, 1 << 5, 1 << 6, 1 << 9, 1 << 13
+_PAGES_PRESENT = 1 << 2
+
+
+def candidates(images: Path) -> Iterator[Region]:
+    """Each plain private anonymous mapping that can be read. All else is left to CRIU."""
+    for pid in _pids(images):
+        offset = 0
+        for vma in read_image(images / f"mm-{pid}.img", "Mm")[1][0].vmas:
+            if (
+                vma.status & ~_HEAP == _REGULAR | _ANON_PRIVATE
+                and vma.flags & ~_MAP_NORESERVE == _MAP_PRIVATE | _MAP_ANONYMOUS
+                and vma.prot & _PROT_READ
+            ):
+                yield Region(pid, vma.start, vma.end - vma.start, offset)
+            if _is_premapped(vma):
+                offset += vma.end - vma.start
+
+
+def hand_over(images: Path, regions: Sequence[Region]) -> None:
+    """Take the regions' pages out of the images, and name each region as zygote.c expects."""
+    by_pid: dict[int, dict[int, int]] = {}
+    for index, region in enumerate(regions):
+        by_pid.setdefault(region.pid, {})[region.start] = index
+    # CRIU maps memory through libc only for a task that has a parent image, even an empty one.
+    (images / "parent").mkdir()
+    (images / "parent").chmod(0o755)
+    for pid, indexes in by_pid.items():
+        magic, (mm,) = read_image(images / f"mm-{pid}.img", "Mm")
+        for vma in mm.vmas:
+            if (index := indexes.get(vma.start)) is not None and vma.status & _ANON_PRIVATE:
+                vma.flags &= ~_MAP_ANONYMOUS
+                vma.pgoff = index * PAGE
+                vma.shmid = 1 << 40 | index  # unique, or CRIU would use the parent task's mapping
+        write_image(images / f"mm-{pid}.img", magic, [mm])
+        _remove_pages(images, pid, [regions[index] for index in indexes.values()])
+
+
+def plain_bytes(images: Path) -> int:
+    """The memory that every restore reads a private copy of."""
+    return sum(file.stat().st_size for file in images.glob("pages-*.img"))
+
+
+def files_being_written(images: Path) -> set[str]:
+    files = read_image(images / "files.img", "File")[1]
+    return {os.fsdecode(file.reg.name) for file in files if file.reg.flags & os.O_ACCMODE}
+
+
+def has_connections(images: Path) -> bool:
+    return any(images.glob("tcp-stream-*.img"))
+
+
+def set_network_lock(images: Path, method: int) -> None:
+    magic, (inventory,) = read_image(images / "inventory.img", "Inventory")
+    inventory.network_lock_method = method
+    write_image(images / "inventory.img", magic, [inventory])
+
+
+def make_portable(images: Path) -> None:
+    """Take the host's ID range from the working folder of each restore."""
+    for image in images.glob("userns-*.img"):
+        image.unlink()
+        image.symlink_to(f"/proc/self/cwd/{USERNS_IMAGE}")
+
+
+def _pids(images: Path) -> list[int]:
+    return sorted(int(image.stem.removeprefix("mm-")) for image in images.glob("mm-*.img"))
+
+
+def _is_premapped(vma: Any) -> bool:
+    private = vma.status & _REGULAR and vma.status & (_ANON_PRIVATE | _FILE_PRIVATE)
+    return bool((private or vma.status & _AIO_RING) and not vma.flags & _MAP_HUGETLB)
+
+
+def _remove_pages(images: Path, pid: int, regions: Sequence[Region]) -> None:
+    pagemap = images / f"pagemap-{pid}.img"
+    magic, (head, *entries) = read_image(pagemap, "PagemapHead", "Pagemap")
+    pages = images / f"pages-{head.pages_id}.img"
+    kept = []
+    with linux.opened(pages, os.O_RDONLY) as old:
+        pages.unlink()
+        with pages.open("wb") as new:
+            os.fchmod(new.fileno(), os.fstat(old).st_mode)
+            for address, size, position in _outside(entries, regions):
+                count = size // PAGE
+                entry = {"compat_nr_pages": 0, "nr_pages": count, "flags": _PAGES_PRESENT}
+                kept.append(MESSAGES["Pagemap"](vaddr=address, **entry))
+                end = position + size
+                while position < end:
+                    position += new.write(os.pread(old, min(end - position, 1 << 20), position))
+    write_image(pagemap, magic, [head, *kept])
+    write_image(images / "parent" / pagemap.name, magic, [head])
+    (images / "parent" / pages.name).touch()
+
+
+def _outside(entries: Sequence[Any], regions: Sequence[Region]) -> Iterator[tuple[int, int, int]]:
+    """The address, size and file position of the dumped pages that are in no region."""
+    position = next_region = 0
+    for entry in entries:
+        address, end = entry.vaddr, entry.vaddr + entry.nr_pages * PAGE
+        while address < end:
+            while next_region < len(regions) and _end(regions[next_region]) <= address:
+                next_region += 1
+            region = regions[next_region] if next_region < len(regions) else None
+            if region and region.start <= address:
+                stop = min(end, _end(region))
+            else:
+                stop = min(end, region.start) if region else end
+                yield address, stop - address, position
+            position += stop - address
+            address = stop
+
+
+def _end(region: Region) -> int:
+    return region.start + region.size

@@ -1,0 +1,134 @@
+"""The one file system, with reflinks, that holds every layer, checkpoint and running machine."""
+
+import logging
+import os
+import queue
+import secrets
+import shutil
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+from keiki.engine.container import linux
+from keiki.errors import CapacityError, HostError
+
+RESERVE_BYTES = 512 << 20
+# Past this size XFS has inode numbers over 32 bits, and CRIU cannot find bound unix sockets.
+_MAX_IMAGE_BYTES = 1 << 40
+
+_log = logging.getLogger(__name__)
+
+
+def run(*argv: str | Path) -> str:
+    """Run a host program and return its output."""
+    try:
+        done = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    except FileNotFoundError:
+        raise HostError(
+            f"{argv[0]} is not installed",
+            hint="Install the packages xfsprogs, util-linux, mount and nftables.",
+        ) from None
+    if done.returncode:
+        raise HostError(f"{argv[0]} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def new_name() -> str:
+    """Short, because an overlay's layers must all fit in one page of mount options."""
+    return secrets.token_hex(5)
+
+
+class Pool:
+    def __init__(self, data_dir: Path) -> None:
+        self._data_dir = data_dir
+        self._image = data_dir / "pool.xfs"
+        self.path = data_dir / "pool"
+        self.layers = self.path / "l"
+        self.machines = self.path / "m"
+        self.shared = self.path / "shared"
+        """The part that CRIU can see."""
+        self.checkpoints = self.shared / "checkpoints"
+        self.runtimes = self.shared / "runtimes"
+        self._trash = self.path / "trash"
+        self._discarded: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._sweeper = threading.Thread(target=self._sweep, name="keiki-trash", daemon=True)
+
+    def open(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self._image.exists() or not _has_reflinks(self.path):
+            self._mount_image()
+        # Guests make setuid files, so no other user of the host may get in.
+        self.path.chmod(0o700)
+        for folder in self.layers, self.machines, self._trash:
+            folder.mkdir(0o700, exist_ok=True)
+        for folder in self.shared, self.checkpoints, self.runtimes:
+            folder.mkdir(exist_ok=True)
+            folder.chmod(0o711)
+        self._discarded.put(True)
+        self._sweeper.start()
+
+    def close(self) -> None:
+        self._discarded.put(False)
+        self._sweeper.join()
+        if self._image.exists():
+            linux.unmount(self.path)
+
+    def discard(self, folder: Path) -> None:
+        """Delete a folder in the background."""
+        try:
+            folder.rename(self._trash / new_name())
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            _log.warning("%s stays until the next start: %s", folder, error)
+        self._discarded.put(True)
+
+    def free_bytes(self) -> int:
+        """An image is sparse, so the disk beneath it can run out first."""
+        return min(shutil.disk_usage(path).free for path in (self.path, self._data_dir))
+
+    def require_room(self, size: int = 0) -> None:
+        if (free := self.free_bytes()) < size + RESERVE_BYTES:
+            raise CapacityError(
+                f"The data disk has {free >> 20} MiB free, and this needs {size >> 20} MiB"
+                f" beyond a reserve of {RESERVE_BYTES >> 20} MiB",
+                hint="Delete snapshots or sandboxes, or enlarge the disk.",
+            )
+
+    def _mount_image(self) -> None:
+        if not self._image.exists():
+            draft = self._image.with_suffix(".new")
+            with linux.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+                size = min(shutil.disk_usage(self._data_dir).total, _MAX_IMAGE_BYTES)
+                os.ftruncate(fd, size)
+                run("mkfs.xfs", "-qK", "-m", "reflink=1", "-s", "size=4096", "-l", "size=64m", draft)
+                os.fsync(fd)
+            draft.rename(self._image)
+        # Direct I/O keeps the image out of the page cache, which already holds the files in it.
+        flags = ["--find", "--show", "--nooverlap", "--direct-io=on", "--sector-size=4096"]
+        device = run("losetup", *flags, self._image).strip()
+        try:
+            linux.mount(device, self.path, "xfs", linux.MS_NOSUID | linux.MS_NODEV, "discard")
+        finally:
+            run("losetup", "--detach", device)  # takes effect when the last mount goes
+
+    def _sweep(self) -> None:
+        going_on = True
+        while going_on:
+            going_on = self._discarded.get()
+            # `rm` copes with trees of any depth, and does not hold the interpreter's lock.
+            if names := os.listdir(self._trash)[:4096]:
+                try:
+                    run("nice", "rm", "-rf", "--", *(self._trash / name for name in names))
+                except HostError as error:
+                    _log.warning("%s", error)
+
+
+def _has_reflinks(folder: Path) -> bool:
+    with tempfile.TemporaryFile(dir=folder) as source, tempfile.TemporaryFile(dir=folder) as target:
+        try:
+            linux.reflink(source.fileno(), target.fileno())
+        except OSError:
+            return False
+    return True

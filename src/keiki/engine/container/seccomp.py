@@ -1,0 +1,61 @@
+"""The system calls that a guest may make.
+
+All others answer ENOSYS, which programs take as an older kernel and work around. That is also how
+a guest is kept from what CRIU cannot carry, such as io_uring and userfaultfd.
+"""
+
+import errno
+import socket
+
+import pyseccomp
+
+_ALLOWED = """
+accept accept4 access adjtimex alarm arch_prctl bind brk cachestat capget capset chdir chmod chown
+chroot clock_adjtime clock_getres clock_gettime clock_nanosleep close close_range connect
+copy_file_range creat dup dup2 dup3 epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2
+epoll_wait eventfd eventfd2 execve execveat exit exit_group faccessat faccessat2 fadvise64 fallocate
+fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl fdatasync fgetxattr flistxattr flock fork
+fremovexattr fsetxattr fstat fstatfs fsync ftruncate futex futex_requeue futex_wait futex_waitv
+futex_wake futimesat get_robust_list getcpu getcwd getdents getdents64 getegid geteuid getgid
+getgroups getitimer getpeername getpgid getpgrp getpid getppid getpriority getrandom getresgid
+getresuid getrlimit getrusage getsid getsockname getsockopt gettid gettimeofday getuid getxattr
+inotify_add_watch inotify_init inotify_init1 inotify_rm_watch io_cancel io_destroy io_getevents
+io_pgetevents io_setup io_submit ioctl ioprio_get ioprio_set kill lchown lgetxattr link linkat
+listen listxattr llistxattr lremovexattr lseek lsetxattr lstat madvise membarrier memfd_create
+mincore mkdir mkdirat mknod mknodat mlock mlock2 mlockall mmap mprotect mremap msgctl msgget msgrcv
+msgsnd msync munlock munlockall munmap nanosleep newfstatat open openat openat2 pause pidfd_open
+pidfd_send_signal pipe pipe2 poll ppoll prctl pread64 preadv preadv2 prlimit64 process_vm_readv
+process_vm_writev pselect6 ptrace pwrite64 pwritev pwritev2 read readahead readlink readlinkat readv
+recvfrom recvmmsg recvmsg removexattr rename renameat renameat2 restart_syscall rmdir rseq
+rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn rt_sigsuspend
+rt_sigtimedwait rt_tgsigqueueinfo sched_get_priority_max sched_get_priority_min sched_getaffinity
+sched_getattr sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity
+sched_setattr sched_setparam sched_setscheduler sched_yield seccomp select semctl semget semop
+semtimedop sendfile sendmmsg sendmsg sendto set_robust_list set_tid_address setfsgid setfsuid setgid
+setgroups setitimer setpgid setpriority setregid setresgid setresuid setreuid setrlimit setsid
+setsockopt setuid setxattr shmat shmctl shmdt shmget shutdown sigaltstack signalfd signalfd4
+socketpair splice stat statfs statx symlink symlinkat sync sync_file_range syncfs sysinfo tee tgkill
+time timer_create timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
+timerfd_gettime timerfd_settime times tkill truncate umask uname unlink unlinkat utime utimensat
+utimes vfork vmsplice wait4 waitid write writev
+"""
+_NAMESPACE_FLAGS = 0x7E020000
+_SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+_PERSONALITIES = (0x0, 0x8, 0x20000, 0x20008, 0xFFFFFFFF)
+_BINARY_TREE = 2
+
+
+def build() -> pyseccomp.SyscallFilter:
+    absent, allow = pyseccomp.ERRNO(errno.ENOSYS), pyseccomp.ALLOW
+    rules = pyseccomp.SyscallFilter(absent)
+    rules.set_attr(pyseccomp.Attr.ACT_BADARCH, absent)
+    rules.set_attr(pyseccomp.Attr.CTL_NNP, 0)  # sudo must work
+    rules.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, _BINARY_TREE)
+    for name in _ALLOWED.split():
+        if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:
+            rules.add_rule(allow, name)
+    rules.add_rule(allow, "clone", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _NAMESPACE_FLAGS, 0))
+    for name, values in ("socket", _SOCKET_FAMILIES), ("personality", _PERSONALITIES):
+        for value in values:
+            rules.add_rule(allow, name, pyseccomp.Arg(0, pyseccomp.EQ, value))
+    return rules

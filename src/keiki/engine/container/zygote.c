@@ -1,0 +1,269 @@
+/* Preloaded into an unmodified criu, this turns it into a fork server that holds a checkpoint's
+ * anonymous memory. A restore forked from it moves those pages into place instead of reading
+ * them, so the kernel shares them copy-on-write. zygote.py is the other end and makes every
+ * decision; the structures here mirror its own. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/securebits.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/fsuid.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define PAGE 4096ul
+#define HUGE_PAGE (2ul << 20)
+#define ARENA_SIZE (16ul << 40) /* regions lie in the second or third such stretch of addresses */
+#define MAX_FDS 16
+#define MAX_SKIPS 4096
+#define CHANNEL 3 /* where criu is told to find its socket */
+#define PAGEMAP_SCAN_REQUEST 0xC0606610ul
+#define RW (PROT_READ | PROT_WRITE)
+#define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
+
+enum { DERIVE, DUMP, RESTORE };
+enum { DROP, READ_FILE, READ_SHARED, READ_OWNED };
+
+struct request { uint64_t kind, plain, owner; };
+struct plan { uint64_t arena, regions, steps; };
+struct region { uint64_t address, size, inherit, inherit_size, aligned_pid, phase; };
+struct step { uint64_t kind, region, offset, size, from, pid, compare; };
+struct skip { uint64_t pid, start, end; };
+struct ledger { uint64_t pid, moved, copied, skips; struct skip skip[MAX_SKIPS]; };
+
+static struct region *regions;
+static uint64_t region_count;
+static struct ledger *ledger;        /* shared with the daemon, for one dump or restore */
+static uint64_t premap, premap_size; /* where criu gathers this task's mappings */
+
+static int within(uint64_t start, uint64_t size, uint64_t outer, uint64_t outer_size) {
+    errno = EINVAL;
+    return start >= outer && size <= outer_size && start - outer <= outer_size - size;
+}
+
+static void *map(uint64_t at, size_t size, int prot, int flags, int fd, off64_t offset) {
+    return (void *)syscall(SYS_mmap, at, size, prot, flags, fd, offset);
+}
+
+static int move(uint64_t from, size_t size, uint64_t to, size_t new_size) {
+    return mremap((void *)from, size, new_size, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED;
+}
+
+/* Loading */
+
+static int fetch(const struct step *step, int fd, char *to, uint64_t done, size_t size) {
+    struct iovec local = {to, size}, remote = {(void *)(step->from + done), size};
+    errno = EIO;
+    if (step->kind == READ_OWNED)
+        return process_vm_readv(step->pid, &local, 1, &remote, 1, 0) == (ssize_t)size;
+    return pread(fd, to, size, step->from + done) == (ssize_t)size;
+}
+
+/* With `compare`, writes only the pages that differ, so the rest stay shared with the parent. */
+static int fill(const struct step *step, int fd, char *scratch) {
+    char *start = (char *)regions[step->region].address, differs[HUGE_PAGE / PAGE];
+    for (uint64_t done = 0, size; done < step->size; done += size) {
+        char *at = start + step->offset + done;
+        size = HUGE_PAGE - (uint64_t)at % HUGE_PAGE;
+        if (size > step->size - done) size = step->size - done;
+        if (step->compare) {
+            size_t changed = 0;
+            if (!fetch(step, fd, scratch, done, size)) return 0;
+            for (size_t i = 0; i < size; i += PAGE)
+                changed += differs[i / PAGE] = memcmp(at + i, scratch + i, PAGE) != 0;
+            if (changed < sizeof differs) {
+                for (size_t i = 0; i < size; i += PAGE)
+                    if (differs[i / PAGE]) memcpy(at + i, scratch + i, PAGE);
+                continue;
+            }
+            madvise(at, size, MADV_DONTNEED);
+        }
+        /* Huge pages only while a whole one is filled: elsewhere they turn holes into memory. */
+        if (size == HUGE_PAGE) madvise(start, regions[step->region].size, MADV_HUGEPAGE);
+        if (!fetch(step, fd, at, done, size)) return 0;
+        if (size == HUGE_PAGE) madvise(start, regions[step->region].size, MADV_NOHUGEPAGE);
+    }
+    return 1;
+}
+
+/* Turns the parent's regions into the plan's, in the other arena. */
+static int load(int plan_fd, int pages_fd) {
+    struct stat st;
+    if (fstat(plan_fd, &st) || !within(0, sizeof(struct plan), 0, st.st_size)) return 0;
+    struct plan *plan = map(0, st.st_size, PROT_READ, MAP_PRIVATE, plan_fd, 0);
+    char *scratch = map(0, HUGE_PAGE, RW, ANONYMOUS, -1, 0), path[32];
+    if (plan == MAP_FAILED || scratch == MAP_FAILED) return 0;
+    struct region *planned = (void *)(plan + 1);
+    struct step *steps = (void *)(planned + (uint32_t)plan->regions);
+    uint64_t old_arena = 3 * ARENA_SIZE - plan->arena, reading = 0;
+    errno = EINVAL;
+    if (plan->arena != ARENA_SIZE && old_arena != ARENA_SIZE) return 0;
+    if ((char *)(steps + (uint32_t)plan->steps) != (char *)plan + st.st_size) return 0;
+    region_count = (uint32_t)plan->regions;
+    if (!(regions = realloc(regions, region_count * sizeof *regions + 1))) return 0;
+    memcpy(regions, planned, region_count * sizeof *regions);
+    for (struct region *r = regions; r < regions + region_count; r++) {
+        if (!within(r->address, r->size, plan->arena, ARENA_SIZE) ||
+            map(r->address, r->size, RW, ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == MAP_FAILED)
+            return 0;
+        if (r->inherit && !(within(r->inherit, r->inherit_size, old_arena, ARENA_SIZE) &&
+                            move(r->inherit, r->inherit_size, r->address, r->size)))
+            return 0;
+        madvise((void *)r->address, r->size, MADV_NOHUGEPAGE);
+    }
+    munmap((void *)old_arena, ARENA_SIZE);
+    for (struct step *s = steps; s < steps + (uint32_t)plan->steps; s++) {
+        if (!within(s->region, 1, 0, region_count)) return 0;
+        if (!within(s->offset, s->size, 0, regions[s->region].size)) return 0;
+        if (s->kind == READ_SHARED && s->pid != reading) {
+            snprintf(path, sizeof path, "/proc/%d/mem", (int)(reading = s->pid));
+            close(pages_fd);
+            if ((pages_fd = open(path, O_RDONLY)) < 0) return 0;
+        }
+        char *at = (char *)regions[s->region].address + s->offset;
+        if (s->kind == DROP ? madvise(at, s->size, MADV_DONTNEED) : !fill(s, pages_fd, scratch))
+            return 0;
+    }
+    return !munmap(scratch, HUGE_PAGE) && !munmap(plan, st.st_size);
+}
+
+/* Serving */
+
+/* Descriptors: the channel, the ledger, then for a restore its mount namespace and cgroups. */
+static int become_worker(const struct request *request, const int *fds, int count) {
+    ledger = map(0, sizeof *ledger, RW, MAP_SHARED, fds[1], 0);
+    if (ledger == MAP_FAILED) return 0;
+    ledger->pid = getpid();
+    if (request->kind == RESTORE) {
+        for (int i = 3; i < count; i++)
+            if (write(fds[i], "0", 1) != 1) return 0;
+        if (count < 3 || setns(fds[2], CLONE_NEWNS) || unshare(CLONE_NEWCGROUP)) return 0;
+    }
+    /* The kernel counts a user namespace's inotify instances, queued signals and the like against
+     * the effective user that made it. Give each sandbox its own, in place of root's. */
+    if (request->owner) {
+        if (prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP) || seteuid(request->owner)) return 0;
+        setfsuid(0);
+        prctl(PR_SET_DUMPABLE, 0);
+    }
+    signal(SIGCHLD, SIG_DFL);
+    return dup2(fds[0], CHANNEL) >= 0 && fcntl(CHANNEL, F_SETFD, 0) == 0 && dup2(1, 0) == 0;
+}
+
+static int receive(struct request *request, int *fds) {
+    union { struct cmsghdr header; char room[CMSG_SPACE(MAX_FDS * sizeof(int))]; } control;
+    struct iovec data = {request, sizeof *request};
+    struct msghdr message = {.msg_iov = &data, .msg_iovlen = 1,
+                             .msg_control = &control, .msg_controllen = sizeof control};
+    if (recvmsg(0, &message, 0) != sizeof *request || !CMSG_FIRSTHDR(&message)) return 0;
+    size_t size = control.header.cmsg_len - CMSG_LEN(0);
+    memcpy(fds, CMSG_DATA(&control.header), size);
+    return size / sizeof(int);
+}
+
+/* Answers requests on standard input until the daemon closes it. Only workers return, into main. */
+__attribute__((constructor)) static void serve(int argc, char **argv) {
+    struct request request;
+    int fds[MAX_FDS], count;
+    if (argc < 2 || !getenv("KEIKI_ZYGOTE")) return;
+    unsetenv("KEIKI_ZYGOTE");
+    unsetenv("LD_PRELOAD");
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    signal(SIGCHLD, SIG_IGN);
+    while ((count = receive(&request, fds)) >= 2) {
+        if (fork() == 0) {
+            if (request.kind == DERIVE) { /* descriptors: its socket, the plan, maybe the pages */
+                int64_t pid = load(fds[1], count > 2 ? fds[2] : -1) ? getpid() : -errno;
+                if (write(fds[0], &pid, sizeof pid) < 0 || pid < 0 || dup2(fds[0], 0)) _exit(1);
+                syscall(SYS_close_range, 3, ~0u, 0);
+                continue;
+            }
+            if (!become_worker(&request, fds, count)) _exit(1);
+            syscall(SYS_close_range, CHANNEL + 1, ~0u, 0);
+            if (!request.plain) return;
+            execv(argv[0], argv);
+            _exit(1);
+        }
+        while (count) close(fds[--count]);
+    }
+    _exit(0);
+}
+
+/* What criu calls */
+
+uid_t geteuid(void) { return getuid(); } /* see become_worker */
+
+static void *place(uint64_t at, size_t size, int prot, int flags, uint64_t index) {
+    if (!within(index, 1, 0, region_count) || regions[index].size != size ||
+        !within(at, size, premap, premap_size))
+        return MAP_FAILED;
+    char *from = (char *)regions[index].address, *to = (char *)at;
+    if (move((uint64_t)from, size, at, size)) {
+        __atomic_add_fetch(&ledger->moved, 1, __ATOMIC_RELAXED);
+    } else {
+        static const char zeros[PAGE];
+        if (map(at, size, RW, flags | ANONYMOUS, -1, 0) == MAP_FAILED) return MAP_FAILED;
+        for (size_t i = 0; i < size; i += PAGE)
+            if (memcmp(from + i, zeros, PAGE)) memcpy(to + i, from + i, PAGE);
+        __atomic_add_fetch(&ledger->copied, 1, __ATOMIC_RELAXED);
+    }
+    return prot != RW && mprotect(to, size, prot) ? MAP_FAILED : to;
+}
+
+/* Huge pages survive a move only between addresses that are equal modulo their size, so start
+ * the area where that holds for the task's largest region. */
+static void *reserve(size_t size) {
+    uint64_t pid = getpid(), phase = 0;
+    for (struct region *r = regions; r < regions + region_count; r++)
+        if (r->aligned_pid == pid) phase = r->phase;
+    char *room = map(0, size + HUGE_PAGE, PROT_NONE, ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return room;
+    size_t lead = (phase - (uint64_t)room) % HUGE_PAGE;
+    munmap(room, lead);
+    munmap(room + lead + size, HUGE_PAGE - lead);
+    premap = (uint64_t)room + lead;
+    premap_size = size;
+    return room + lead;
+}
+
+/* The images name a region as a private mapping of no file, at the offset of its index. The
+ * kernel refuses such a call, so a criu that bypassed this function would fail, not restore zeros. */
+void *mmap64(void *at, size_t size, int prot, int flags, int fd, off64_t offset) {
+    if (region_count && fd == -1 && (flags & MAP_FIXED) && !(flags & MAP_ANONYMOUS))
+        return place((uint64_t)at, size, prot, flags, offset / PAGE);
+    if (region_count && !at && prot == PROT_NONE && flags == (MAP_PRIVATE | MAP_ANONYMOUS))
+        return reserve(size);
+    /* criu makes every area writable at first, which overcommit refuses for huge reservations. */
+    if (size >= 1ul << 30 && (flags & MAP_ANONYMOUS)) flags |= MAP_NORESERVE;
+    return map((uint64_t)at, size, prot, flags, fd, offset);
+}
+
+static uint64_t owner_of_pagemap(int fd) {
+    char link[32], path[64] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    return readlink(link, path, sizeof path - 1) < 0 ? 0 : atol(path + strcspn(path, "0123456789"));
+}
+
+/* A dump sees no pages in the areas that the daemon is about to load into a zygote. */
+int ioctl(int fd, unsigned long request, ...) {
+    va_list rest;
+    va_start(rest, request);
+    struct { uint64_t size, flags, start, end, walk_end; } *scan = va_arg(rest, void *);
+    va_end(rest);
+    if (request == PAGEMAP_SCAN_REQUEST && ledger)
+        for (struct skip *s = ledger->skip; s < ledger->skip + ledger->skips % MAX_SKIPS; s++)
+            if (s->start == scan->start && s->end == scan->end && s->pid == owner_of_pagemap(fd))
+                return scan->walk_end = scan->end, 0;
+    return syscall(SYS_ioctl, fd, request, scan);
+}
