@@ -6,7 +6,7 @@ work finish or unwinds it, so it leaves no frozen source and no half-made machin
 """
 
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -29,6 +29,11 @@ class Usage:
     cache_bytes: int
     disk_bytes: int
     oom_kills: int
+
+
+Wiring = Callable[[int], Awaitable[None]]
+"""Gives a new machine its links. It gets a descriptor of the machine's network namespace, open for
+the call only, in which loopback is up and the guest has not yet run or reopened a socket."""
 
 
 class Checkpoint(Protocol):
@@ -91,7 +96,9 @@ class Engine(Protocol):
     async def import_root(self, root: Path) -> Checkpoint:
         """A checkpoint of files only, copied from a root file system."""
 
-    async def start(self, checkpoint: Checkpoint, resources: Resources) -> Machine:
+    async def start(
+        self, checkpoint: Checkpoint, resources: Resources, wiring: Wiring | None = None
+    ) -> Machine:
         """A running machine whose agent is listening: a restore, or a boot from files only.
 
         Call it many times at once for a fan-out; the engine bounds its own parallelism.
