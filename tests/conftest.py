@@ -126,7 +126,7 @@ def crucible(server):
 @pytest.fixture(scope="session")
 async def engine(isolation, images):
     """An open engine in this process. Tests kill the machines that they start."""
-    from keiki.engine.container import ContainerEngine
+    from keiki.engine.container.engine import ContainerEngine
 
     folder = isolation.new_folder("engine")
     engine = ContainerEngine(folder, images.criu, images.runtime)

@@ -35,7 +35,7 @@ class Host:
         self._stack = AsyncExitStack()
 
     def open(self, **settings):
-        from keiki.engine.container import ContainerEngine
+        from keiki.engine.container.engine import ContainerEngine
 
         engine = ContainerEngine(self.data_dir, self.images.criu, self.images.runtime)
         base = BaseRoot(self.images.base_root, self.digest)

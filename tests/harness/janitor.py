@@ -27,7 +27,7 @@ def stop(process):
 
 def end_machines(data_dir):
     """An engine that opens a folder kills whatever its last owner left running."""
-    from keiki.engine.container import ContainerEngine, isolate_mounts
+    from keiki.engine.container.engine import ContainerEngine, isolate_mounts
     from keiki.images import prepare
 
     async def reopen():

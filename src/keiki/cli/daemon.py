@@ -19,7 +19,7 @@ from keiki.api import crucible, e2b
 from keiki.cli.address import Address, announce
 from keiki.cli.setup import prepare_aloud
 from keiki.core import BaseRoot, Core, Settings
-from keiki.engine.container import ContainerEngine, isolate_mounts
+from keiki.engine.container.engine import ContainerEngine, isolate_mounts
 from keiki.images import Images
 
 BACKLOG = 4096

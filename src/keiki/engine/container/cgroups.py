@@ -10,13 +10,14 @@ from pathlib import Path
 
 from keiki.engine.container.linux import read_text, write_text
 from keiki.engine.interface import Resources
-from keiki.errors import HostError
+from keiki.errors import EngineError, HostError
 
 _MOUNT = "/sys/fs/cgroup"
 _PERIOD_US = 100_000
-_V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
+_V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
 _V2_CONTROLLERS = "+memory +pids +cpu"
 _EMPTY_WITHIN_S = 30
+_FROZEN_WITHIN_S = 10
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,27 @@ class Cgroup:
             return self._table("cpu", "cpu.stat")["usage_usec"] / 1e6
         return int(self._read("cpuacct", "cpuacct.usage")) / 1e9
 
+    def freeze(self) -> None:
+        """Blocks until no process of the group runs."""
+        deadline = time.monotonic() + _FROZEN_WITHIN_S
+        self._write(
+            "freezer", *(("cgroup.freeze", 1) if self._unified else (_V1_FREEZER, "FROZEN"))
+        )
+        name, done = ("cgroup.events", "frozen 1") if self._unified else (_V1_FREEZER, "FROZEN")
+        while done not in self._read("freezer", name):
+            if time.monotonic() > deadline:
+                raise EngineError(f"The sandbox did not hold still within {_FROZEN_WITHIN_S} s")
+            time.sleep(0.001)
+
+    def thaw(self) -> None:
+        with suppress(FileNotFoundError):
+            self._write(
+                "freezer", *(("cgroup.freeze", 0) if self._unified else (_V1_FREEZER, "THAWED"))
+            )
+
     def destroy(self) -> None:
         """Kill whatever is left inside, and remove the group. Blocks until that is done."""
+        self.thaw()  # on v1 a frozen process cannot die
         deadline = time.monotonic() + _EMPTY_WITHIN_S
         for folder in self._distinct:
             while not _try_remove(folder, insist=time.monotonic() > deadline):
@@ -126,6 +146,7 @@ class Cgroup:
         return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 
+_V1_FREEZER = "freezer.state"
 _V1_MEMORY = ("total_rss", "total_shmem", "total_cache")
 
 

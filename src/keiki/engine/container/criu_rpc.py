@@ -22,6 +22,8 @@ _IGNORE_CGROUPS = 0
 _GO_ON = MESSAGES["Request"](type=_NOTIFY, notify_success=True).SerializeToString()
 _GIVE_UP = MESSAGES["Request"](type=_NOTIFY, notify_success=False).SerializeToString()
 _LOGGED_ERROR = re.compile(r"Error \([^)]*\): (.*)")
+# What CRIU tries at its start, and does well without.
+_HARMLESS = re.compile("RLIMIT_NOFILE|Unable to create tun")
 
 
 class Operation(IntEnum):
@@ -95,5 +97,4 @@ def _errors(work: Path) -> list[str]:
             text = log.read(1 << 20)
     except FileNotFoundError:
         return []
-    # CRIU tries to raise its descriptor limit at every start, and does well without.
-    return [line[:300] for line in _LOGGED_ERROR.findall(text) if "RLIMIT_NOFILE" not in line]
+    return [line[:300] for line in _LOGGED_ERROR.findall(text) if not _HARMLESS.search(line)]

@@ -35,10 +35,6 @@ _EXTENTS_PER_CALL = 512
 _PLAIN_EXTENT_FLAGS = 0x1 | 0x2000  # last, shared
 
 
-def open_pagemap(pid: int) -> int:
-    return os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)
-
-
 def in_memory(pagemap: int, address: int, size: int) -> tuple[Frames, Mask]:
     """The frames of an anonymous mapping, and which of them no other process maps."""
     entries = np.empty(size // PAGE, np.uint64)

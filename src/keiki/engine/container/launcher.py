@@ -41,7 +41,8 @@ def main(spec: dict[str, Any]) -> None:
     os.seteuid(spec["owner"])
     linux.unshare(_NAMESPACES)
     print("unshared", flush=True)
-    sys.stdin.readline()
+    if not sys.stdin.readline():
+        return
     if pid := os.fork():
         print(pid, flush=True)
         os._exit(0)
@@ -59,7 +60,7 @@ def main(spec: dict[str, Any]) -> None:
     null = os.open("/dev/null", os.O_RDWR)
     for fd in range(3):
         os.dup2(null, fd)
-    os.execve(spec["argv"][0], spec["argv"], {})
+    os.execve(spec["argv"][0], spec["argv"], spec["environment"])
 
 
 def _shed_inheritance() -> None:

@@ -6,7 +6,7 @@ so they take no space, and loading can tell from their blocks that it need not r
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,9 @@ from pathlib import Path
 from keiki.engine.container import frames, linux
 from keiki.engine.container.linux import PAGE
 from keiki.engine.container.regions import Region, inheritance, lay_out
+from keiki.engine.container.threads import in_thread
 from keiki.engine.container.zygote import Zygote
+from keiki.engine.container.zygote_plan import Base, Content, make_plan
 
 _CHUNK = 4 << 20
 # Shorter stretches are written, or scattered changes would split the file into tiny extents.
@@ -22,39 +24,68 @@ _MIN_REFLINK = 4 * PAGE
 
 
 @dataclass(frozen=True)
-class Resident:
+class Stored:
     regions: Sequence[Region]
-    zygote: Zygote
     file: Path
 
 
-def write_pages(own: Resident, parent: Resident | None) -> None:
-    """Write `own.file` from its zygote. `parent.file` must be complete."""
+@dataclass(frozen=True)
+class Resident:
+    stored: Stored
+    zygote: Zygote
+
+
+def write(own: Resident, parent: Resident | None, require_room: Callable[[int], None]) -> None:
+    """Write `own`'s file from its zygote. The parent's file must be complete."""
     with ExitStack() as stack:
 
         def opened(path: str | Path, flags: int = os.O_RDONLY) -> int:
             return stack.enter_context(linux.opened(path, flags))
 
-        file = opened(own.file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        file = opened(own.stored.file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         memory, pagemap = (opened(f"/proc/{own.zygote.pid}/{n}") for n in ("mem", "pagemap"))
-        buffer = memoryview(mmap.mmap(-1, _CHUNK))
         if parent:
-            parent_file = opened(parent.file)
+            parent_file = opened(parent.stored.file)
             parent_pagemap = opened(f"/proc/{parent.zygote.pid}/pagemap")
-            parent_offsets = lay_out(parent.regions)
-        for region, offset in zip(own.regions, lay_out(own.regions), strict=True):
-            address = own.zygote.arena + offset
-            held = frames.in_memory(pagemap, address, region.size)[0]
+            parent_offsets = lay_out(parent.stored.regions)
+        runs = []
+        for region, offset in zip(own.stored.regions, lay_out(own.stored.regions), strict=True):
+            held = frames.in_memory(pagemap, own.zygote.arena + offset, region.size)[0]
             to_write = held != frames.ABSENT
-            if parent and (front := inheritance(region, parent.regions)):
+            if parent and (front := inheritance(region, parent.stored.regions)):
                 there = parent_offsets[front.index] + front.offset
                 theirs = frames.in_memory(parent_pagemap, parent.zygote.arena + there, front.size)
                 for at, size in frames.runs(frames.same(held[: front.size // PAGE], theirs[0])):
                     if size >= _MIN_REFLINK:
                         linux.reflink(parent_file, file, there + at, size, offset + at)
                         to_write[at // PAGE : (at + size) // PAGE] = False
-            for at, size in frames.runs(to_write):
-                _transfer(memory, address + at, file, offset + at, size, buffer)
+            runs += [(offset + at, size) for at, size in frames.runs(to_write)]
+        require_room(sum(size for _, size in runs))
+        buffer = memoryview(mmap.mmap(-1, _CHUNK))
+        for offset, size in runs:
+            _transfer(memory, own.zygote.arena + offset, file, offset, size, buffer)
+        os.fdatasync(file)
+        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+async def load(own: Stored, base: Zygote, base_pages: Stored | None) -> tuple[Zygote, int]:
+    """A zygote for `own`, forked from one that holds `base_pages`, and the memory that it added."""
+    with (
+        linux.opened(own.file, os.O_RDONLY) as file,
+        linux.opened((base_pages or own).file, os.O_RDONLY) as base_file,
+    ):
+
+        def plan() -> tuple[bytes, int]:
+            contents = [
+                Content(frames.on_disk(file, offset, region.size), offset)
+                for region, offset in zip(own.regions, lay_out(own.regions), strict=True)
+            ]
+            regions = base_pages.regions if base_pages else ()
+            inherited = Base(regions, base.arena, lambda *part: frames.on_disk(base_file, *part))
+            return make_plan(own.regions, contents, base.child_arena, inherited)
+
+        steps, added = await in_thread(plan)
+        return await base.derive(steps, file), added
 
 
 def _transfer(memory: int, address: int, file: int, to: int, size: int, buffer: memoryview) -> None:

@@ -1,5 +1,6 @@
 """The one file system, with reflinks, that holds every layer, checkpoint and running machine."""
 
+import errno
 import logging
 import os
 import queue
@@ -11,11 +12,12 @@ import threading
 from pathlib import Path
 
 from keiki.engine.container import linux
-from keiki.errors import CapacityError, HostError
+from keiki.errors import CapacityError, EngineError, HostError, KeikiError
 
 RESERVE_BYTES = 512 << 20
 # Past this size XFS has inode numbers over 32 bits, and CRIU cannot find bound unix sockets.
 _MAX_IMAGE_BYTES = 1 << 40
+_MAKE_ROOM = "Delete snapshots or sandboxes, or enlarge the disk."
 
 _log = logging.getLogger(__name__)
 
@@ -93,8 +95,13 @@ class Pool:
             raise CapacityError(
                 f"The data disk has {free >> 20} MiB free, and this needs {size >> 20} MiB"
                 f" beyond a reserve of {RESERVE_BYTES >> 20} MiB",
-                hint="Delete snapshots or sandboxes, or enlarge the disk.",
+                hint=_MAKE_ROOM,
             )
+
+    def explain(self, error: OSError, doing: str) -> KeikiError:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return CapacityError(f"Could not {doing}: the data disk is full", hint=_MAKE_ROOM)
+        return EngineError(f"Could not {doing}: {error}")
 
     def _mount_image(self) -> None:
         if not self._image.exists():
@@ -102,7 +109,9 @@ class Pool:
             with linux.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
                 size = min(shutil.disk_usage(self._data_dir).total, _MAX_IMAGE_BYTES)
                 os.ftruncate(fd, size)
-                run("mkfs.xfs", "-qK", "-m", "reflink=1", "-s", "size=4096", "-l", "size=64m", draft)
+                run(
+                    "mkfs.xfs", "-qK", "-m", "reflink=1", "-s", "size=4096", "-l", "size=64m", draft
+                )
                 os.fsync(fd)
             draft.rename(self._image)
         # Direct I/O keeps the image out of the page cache, which already holds the files in it.

@@ -29,6 +29,13 @@ class Seed:
         }
 
     @classmethod
+    def empty(cls, root: Path, to: Path) -> "Seed":
+        """It still gives the guest's root folder the owner and mode of `root`."""
+        to.mkdir(0o700)
+        copy_tree(root, to, Entry(root.stat(), {}))
+        return cls(to)
+
+    @classmethod
     def collect(cls, upper: Path, scan: Scan, being_written: Collection[str], to: Path) -> "Seed":
         found = (entry.status for entry in map(scan.find, being_written) if entry)
         inodes = {status.st_ino for status in found if status and stat.S_ISREG(status.st_mode)}

@@ -19,6 +19,13 @@ def in_thread(
     return asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)
 
 
+async def both(first: Awaitable[None], second: Awaitable[None]) -> None:
+    """Run the two at once. If one fails, the other still finishes before the error is raised."""
+    for outcome in await asyncio.gather(first, second, return_exceptions=True):
+        if outcome is not None:
+            raise outcome
+
+
 async def to_completion(
     work: Awaitable[_Result], undo: Callable[[_Result], Awaitable[None] | None] | None = None
 ) -> _Result:
@@ -30,7 +37,7 @@ async def to_completion(
         while not task.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
-        if undo and not task.cancelled() and not task.exception():
-            if undoing := undo(task.result()):
-                await to_completion(undoing)
+        succeeded = not task.cancelled() and not task.exception()
+        if undo and succeeded and (undoing := undo(task.result())):
+            await to_completion(undoing)
         raise

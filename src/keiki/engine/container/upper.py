@@ -35,7 +35,7 @@ class Upper:
         planted.plant(self.files, self._work)
 
     async def capture(
-        self, merged_root: str, being_written: Collection[str], seed_folder: Path
+        self, merged_root: str, being_written: Collection[str], seed_folder: Path, *, reopened: bool
     ) -> tuple[tuple[str, ...], Seed]:
         """The layers that equal the frozen machine's files, topmost first, and their seed."""
         if len(self._lower) >= MAX_DEPTH:
@@ -48,7 +48,8 @@ class Upper:
             self._captures, self._last_scan = captures, scan
         finally:
             self._layers.drop([layer])
-        collected = await in_thread(Seed.collect, self.files, scan, being_written, seed_folder)
+        seeded = being_written if reopened else ()
+        collected = await in_thread(Seed.collect, self.files, scan, seeded, seed_folder)
         if collected.borrowed:
             self._borrowed.setdefault(captures[0], set()).update(collected.borrowed)
         return captures + self._lower, collected

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/securebits.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -140,6 +141,8 @@ static int load(int plan_fd, int pages_fd) {
 
 /* Serving */
 
+static void be_root(void) { syscall(SYS_setresuid, -1, 0, -1); }
+
 /* Descriptors: the channel, the ledger, then for a restore its mount namespace and cgroups. */
 static int become_worker(const struct request *request, const int *fds, int count) {
     ledger = map(0, sizeof *ledger, RW, MAP_SHARED, fds[1], 0);
@@ -156,6 +159,7 @@ static int become_worker(const struct request *request, const int *fds, int coun
         if (prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP) || seteuid(request->owner)) return 0;
         setfsuid(0);
         prctl(PR_SET_DUMPABLE, 0);
+        if (request->kind == RESTORE) pthread_atfork(NULL, NULL, be_root); /* criu's helpers */
     }
     signal(SIGCHLD, SIG_DFL);
     return dup2(fds[0], CHANNEL) >= 0 && fcntl(CHANNEL, F_SETFD, 0) == 0 && dup2(1, 0) == 0;

@@ -120,12 +120,12 @@ class Zygote:
             raise
         return Zygote(ours, pid, self.child_arena)
 
-    def fork_dump(self, *, plain: bool) -> Worker:
-        return self._fork(_REQUEST.pack(_Request.DUMP, plain, 0), [])
+    def fork_dump(self, owner: int, *, plain: bool) -> Worker:
+        return self._fork(_REQUEST.pack(_Request.DUMP, plain, owner), [])
 
     def fork_restore(self, into: Surroundings, *, plain: bool) -> Worker:
         """With `plain`, the worker is an ordinary `criu`, without this library."""
-        request = _REQUEST.pack(_Request.RESTORE, plain, 0 if plain else into.owner)
+        request = _REQUEST.pack(_Request.RESTORE, plain, into.owner)
         return self._fork(request, [into.mount_namespace, *into.cgroup_files])
 
     def close(self) -> None:

@@ -1,0 +1,73 @@
+"""What the host sets aside for one machine: user IDs, a control group and a root file system."""
+
+import os
+from pathlib import Path
+
+from keiki.engine.container.cgroups import Cgroup
+from keiki.engine.container.checkpoint import ContainerCheckpoint
+from keiki.engine.container.host import Host
+from keiki.engine.container.id_ranges import IdRange
+from keiki.engine.container.pool import new_name
+from keiki.engine.container.threads import in_thread
+from keiki.engine.container.upper import Upper
+from keiki.engine.interface import Resources
+
+
+class Berth:
+    def __init__(self, host: Host, origin: ContainerCheckpoint, resources: Resources) -> None:
+        self.name = new_name()
+        self.origin = origin
+        self.resources = resources
+        self.cgroup: Cgroup = host.cgroup.child(self.name)
+        self.folder: Path = host.pool.machines / self.name
+        self.upper = Upper(self.folder, origin.manifest.layers, host.layers)
+        self._host = host
+        self._ids: IdRange | None = None
+        self._namespace: int | None = None
+        origin.use()
+
+    @property
+    def ids(self) -> IdRange:
+        assert self._ids
+        return self._ids
+
+    @property
+    def owner(self) -> int:
+        """The host user that the guest's namespaces belong to. Plain CRIU can only be root."""
+        return 0 if self._host.plain else self.ids.first
+
+    @property
+    def namespace(self) -> int:
+        """The mount namespace in which the guest is made. Open until `leave_namespace`."""
+        assert self._namespace is not None
+        return self._namespace
+
+    def build(self) -> None:
+        """Call on a worker thread."""
+        self._host.pool.require_room()
+        self._ids = self._host.id_ranges.take()
+        self.upper.create(self.origin.seed)
+        self.cgroup.create(self.resources)
+        self._namespace = self._host.jail.with_root(
+            self.origin.manifest.layers, self.name, self.ids
+        )
+
+    def leave_namespace(self) -> None:
+        """Call on a worker thread: taking a mount namespace apart waits for the kernel."""
+        namespace, self._namespace = self._namespace, None
+        if namespace is not None:
+            os.close(namespace)
+
+    async def clear(self) -> None:
+        """Kill whatever runs in it, and give everything back."""
+        await in_thread(self._take_apart)
+        self.upper.release()
+        self.origin.end_use()
+
+    def _take_apart(self) -> None:
+        self.cgroup.destroy()
+        self.leave_namespace()
+        self.upper.pin_borrowed()
+        self._host.pool.discard(self.folder)
+        if self._ids:
+            self._host.id_ranges.give_back(self._ids)

@@ -1,0 +1,215 @@
+"""Makes a checkpoint of a running machine."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+
+from keiki.engine.container import criu_images, guest_processes, live_memory, metrics
+from keiki.engine.container.berth import Berth
+from keiki.engine.container.checkpoint import ContainerCheckpoint
+from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError
+from keiki.engine.container.dump import dump
+from keiki.engine.container.guest_processes import GuestProcess
+from keiki.engine.container.host import Host
+from keiki.engine.container.live_memory import Area, MissedAreasError, Planned
+from keiki.engine.container.manifest import Manifest, Memory
+from keiki.engine.container.pool import new_name
+from keiki.engine.container.seed import Seed
+from keiki.engine.container.threads import both, in_thread
+from keiki.engine.container.zygote import Worker, Zygote
+from keiki.errors import EngineError
+
+# The waits before each further try. Most failures are a state that a busy guest soon leaves.
+_RETRY_SECONDS = (0.002, 0.01, 0.03, 0.1, 0.2, 0.4, 0.8)
+
+_log = logging.getLogger(__name__)
+
+
+class _NeedsLockError(Exception):
+    """The guest made a TCP connection just before a dump that does not lock its network."""
+
+
+class Capture:
+    """Used once. With `stop`, the checkpoint is stored and `stop` awaited, all while frozen."""
+
+    def __init__(
+        self,
+        host: Host,
+        living: set[ContainerCheckpoint],
+        berth: Berth,
+        pid: int,
+        runtime: str,
+        stop: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        self._host = host
+        self._living = living
+        self._berth = berth
+        self._pid = pid
+        self._runtime = runtime
+        self._stop = stop
+        self._name = new_name()
+        self._folder = host.pool.checkpoints / self._name
+        self._images = self._folder / "images"
+        self._unsuitable: set[Area] = set()
+        self._lock_network = host.plain
+        self._processes: list[GuestProcess] = []
+        self._skipped: list[Area] = []
+        self._files: tuple[tuple[str, ...], Seed] | None = None
+        self._memory: tuple[Zygote, Planned] | None = None
+        self._result: ContainerCheckpoint | None = None
+
+    async def of_files(self) -> ContainerCheckpoint:
+        cgroup = self._berth.cgroup
+
+        async def work() -> None:
+            try:
+                await in_thread(cgroup.freeze)
+                processes = await in_thread(guest_processes.survey, cgroup.pids())
+                mapped = {path for process in processes for path in process.shared_files()}
+                await self._take_files(mapped, reopened=False)
+                assert self._files
+                await self._finish(Manifest(self._files[0]), None)
+            finally:
+                cgroup.thaw()
+
+        return await self._run(work)
+
+    async def with_memory(
+        self, base: ContainerCheckpoint | None, alive: Callable[[], bool]
+    ) -> ContainerCheckpoint:
+        """`base` is in use by the caller, and its zygote is forked to make the new one."""
+        zygote = await (base.load() if base else self._host.empty_zygote())
+
+        async def work() -> None:
+            waits = iter(_RETRY_SECONDS)
+            while True:
+                try:
+                    return await self._dump(base, zygote)
+                except _NeedsLockError:
+                    self._lock_network = True
+                except MissedAreasError as error:
+                    self._unsuitable |= error.areas
+                    if next(waits, None) is None:
+                        raise EngineError("The sandbox's mappings keep changing") from None
+                except CriuFailedError as error:
+                    self._host.pool.require_room()
+                    if not alive() or (wait := next(waits, None)) is None:
+                        raise EngineError(f"The sandbox cannot be captured: {error}") from None
+                    _log.debug("A dump is tried again: %s", error)
+                    await asyncio.sleep(wait)
+                metrics.DUMP_RETRIES.inc()
+                self._forget()
+                for part in self._images, self._folder / "seed":
+                    await in_thread(shutil.rmtree, part, True)
+
+        return await self._run(work)
+
+    async def _run(self, work: Callable[[], Awaitable[None]]) -> ContainerCheckpoint:
+        try:
+            self._host.pool.require_room()
+            self._folder.mkdir(0o711)
+            await work()
+        except BaseException as error:
+            self._forget()
+            if self._result:
+                self._result.release()
+            self._host.pool.discard(self._folder)
+            if isinstance(error, OSError):
+                raise self._host.pool.explain(error, "capture the sandbox") from error
+            raise
+        assert self._result
+        return self._result
+
+    async def _dump(self, base: ContainerCheckpoint | None, zygote: Zygote) -> None:
+        stopped = False
+
+        async def when_dumped() -> None:
+            nonlocal stopped
+            written = await in_thread(criu_images.files_being_written, self._images)
+            await both(self._take_files(written), self._take_memory(base, zygote))
+            if self._stop:
+                await self._finish_dump(base)
+                stopped = True
+
+        self._lock_network = self._lock_network or guest_processes.has_connections(self._pid)
+        try:
+            with metrics.PHASE_SECONDS.labels("dump").time():
+                await dump(
+                    self._host,
+                    self._berth,
+                    self._pid,
+                    self._folder,
+                    lock_network=self._lock_network,
+                    when_frozen=self._when_frozen,
+                    when_dumped=when_dumped,
+                )
+        except (CriuFailedError, CriuDiedError):
+            if not stopped:  # CRIU cannot resume a guest that was stopped
+                raise
+        if not stopped:
+            await self._finish_dump(base)
+
+    async def _when_frozen(self, worker: Worker) -> None:
+        self._processes = await in_thread(guest_processes.survey, self._berth.cgroup.pids())
+        if not self._lock_network and guest_processes.has_connections(self._pid):
+            raise _NeedsLockError
+        if not self._host.plain:
+            self._skipped = live_memory.areas_to_skip(self._processes, self._unsuitable)
+            worker.skip(self._skipped)
+
+    async def _take_files(self, written: Collection[str], *, reopened: bool = True) -> None:
+        self._files = await self._berth.upper.capture(
+            f"/proc/{self._pid}/root", written, self._folder / "seed", reopened=reopened
+        )
+
+    async def _take_memory(self, base: ContainerCheckpoint | None, zygote: Zygote) -> None:
+        if not self._host.plain:
+            regions = base.regions if base else ()
+            planned = await in_thread(
+                live_memory.plan, self._images, self._processes, self._skipped, zygote, regions
+            )
+            self._memory = await zygote.derive(planned.plan), planned
+
+    async def _finish_dump(self, base: ContainerCheckpoint | None) -> None:
+        assert self._files
+        planned = self._memory[1] if self._memory else Planned((), b"", 0, 0)
+        plain_bytes = await in_thread(self._edit_images, planned)
+        memory = Memory(
+            self._host.criu.version,
+            self._runtime,
+            planned.regions,
+            planned.shared_bytes,
+            plain_bytes,
+        )
+        await self._finish(Manifest(self._files[0], memory), base)
+
+    def _edit_images(self, planned: Planned) -> int:
+        criu_images.make_portable(self._images)
+        if not self._host.plain:
+            criu_images.hand_over(self._images, planned.regions)
+            if self._lock_network and not criu_images.has_connections(self._images):
+                criu_images.set_network_lock(self._images, criu_images.LOCK_NOTHING)
+        return criu_images.plain_bytes(self._images)
+
+    async def _finish(self, described: Manifest, base: ContainerCheckpoint | None) -> None:
+        assert self._files
+        result = ContainerCheckpoint(
+            self._host, self._living, self._name, described, self._files[1]
+        )
+        self._result = result
+        if self._memory:
+            result.zygote, result.resident_bytes = self._memory[0], self._memory[1].new_bytes
+            result.set_parent(base)
+            self._memory = None
+        if self._stop:
+            await result.store()
+            await self._stop()
+            result.evict()
+
+    def _forget(self) -> None:
+        if self._memory:
+            with suppress(OSError):
+                self._memory[0].close()
+        self._memory = self._files = None

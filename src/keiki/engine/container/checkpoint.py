@@ -1,0 +1,224 @@
+"""A checkpoint's place in the tree of those that share pages, and how long it and its zygote live.
+
+Its memory is in a zygote, in a pages file, or in both. Each is whole by itself, and shares what it
+can with the parent's, so any checkpoint can leave the tree without harm to the others.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+
+from keiki.engine.container import manifest, metrics, pages_file
+from keiki.engine.container.host import Host
+from keiki.engine.container.manifest import Manifest
+from keiki.engine.container.pages_file import Resident, Stored
+from keiki.engine.container.regions import Region
+from keiki.engine.container.seed import Seed
+from keiki.engine.container.threads import in_thread, to_completion
+from keiki.engine.container.zygote import Zygote
+from keiki.errors import EngineError
+
+_IDLE_SECONDS = 30
+_HINTED_ANCESTORS = 32
+_MAX_ANCESTORS_LOADED = 4
+
+
+class ContainerCheckpoint:
+    def __init__(
+        self,
+        host: Host,
+        living: set["ContainerCheckpoint"],
+        name: str,
+        described: Manifest,
+        seed: Seed | None = None,
+        *,
+        stored: bool = False,
+    ) -> None:
+        self.id = name
+        self.manifest = described
+        self.folder = host.pool.checkpoints / name
+        self.images = self.folder / "images"
+        self.stored = stored
+        self.zygote: Zygote | None = None
+        self.resident_bytes = 0
+        self.parent: ContainerCheckpoint | None = None
+        self._children: set[ContainerCheckpoint] = set()
+        self._host = host
+        self._living = living
+        self._seed = seed
+        self._owned = True
+        self._users = 0
+        self._loading = asyncio.Lock()
+        self._storing = asyncio.Lock()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        host.layers.hold(described.layers)
+        living.add(self)
+
+    @property
+    def has_memory(self) -> bool:
+        return self.manifest.memory is not None
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        return self.manifest.memory.regions if self.manifest.memory else ()
+
+    @property
+    def exists(self) -> bool:
+        return self in self._living
+
+    @property
+    def seed(self) -> Seed:
+        """Read it on a worker thread."""
+        if self._seed is None:
+            self._seed = Seed(self.folder / "seed")
+        return self._seed
+
+    def set_parent(self, parent: "ContainerCheckpoint | None") -> None:
+        if self.parent:
+            self.parent._children.remove(self)
+        self.parent = parent
+        if parent:
+            parent._children.add(self)
+
+    # Lifetime
+
+    def release(self) -> None:
+        self._owned = False
+        self._review()
+
+    def use(self) -> None:
+        """Keep it, and its zygote once loaded, until `end_use`."""
+        self._users += 1
+
+    def end_use(self) -> None:
+        self._users -= 1
+        self._review()
+
+    @contextmanager
+    def used(self) -> Iterator[None]:
+        self.use()
+        try:
+            yield
+        finally:
+            self.end_use()
+
+    def evict(self) -> None:
+        """Free the zygote now, if it is only a cache that nothing relies on."""
+        if self.zygote and not self._needs_zygote():
+            self.close()
+            if self.parent:
+                self.parent._review()
+
+    def close(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if self.zygote:
+            self.zygote.close()
+        self.zygote = self._idle_timer = None
+        self.resident_bytes = 0
+
+    def _needs_zygote(self) -> bool:
+        if self._users or not self.stored or any(not child.stored for child in self._children):
+            return True
+        # Through it, a child that is loaded later shares memory with those that are loaded now.
+        return len(self._children) > 1 and any(child.zygote for child in self._children)
+
+    def _review(self) -> None:
+        if not self.exists:
+            return
+        if not (self._owned or self._users or len(self._children) > 1):
+            self._delete()
+        elif not self._owned:
+            self.evict()
+        elif self.zygote and not self._needs_zygote():
+            if self._idle_timer:
+                self._idle_timer.cancel()
+            self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.evict)
+
+    def _delete(self) -> None:
+        parent = self.parent
+        for child in list(self._children):
+            child.set_parent(parent)
+            if child.zygote and child.manifest.memory:
+                held = child.resident_bytes + self.resident_bytes
+                child.resident_bytes = min(held, child.manifest.memory.shared_bytes)
+        self.set_parent(None)
+        self.close()
+        self._living.remove(self)
+        self._host.pool.discard(self.folder)
+        self._host.layers.drop(self.manifest.layers)
+        if parent:
+            parent._review()
+
+    def _ancestors(self) -> Iterator["ContainerCheckpoint"]:
+        ancestor = self.parent
+        while ancestor:
+            yield ancestor
+            ancestor = ancestor.parent
+
+    # Loading and storing
+
+    async def load(self, ancestors: int = _MAX_ANCESTORS_LOADED) -> Zygote:
+        """Its zygote, for a caller that is using it."""
+        if not self.regions:
+            return await self._host.empty_zygote()
+        async with self._loading:
+            if self.zygote and self.zygote.alive:
+                return self.zygote
+            if not self.stored:
+                raise EngineError("The process that held the only copy of the memory has died")
+            self.close()
+            branch = next((a for a in self._ancestors() if a.zygote or len(a._children) > 1), None)
+            if branch and branch.stored and (branch.zygote or ancestors):
+                with branch.used():
+                    return await self._load_over(await branch.load(ancestors - 1), branch._stored())
+            return await self._load_over(await self._host.empty_zygote(), None)
+
+    async def _load_over(self, base: Zygote, base_pages: Stored | None) -> Zygote:
+        with metrics.PHASE_SECONDS.labels("load").time():
+            self.zygote, self.resident_bytes = await pages_file.load(
+                self._stored(), base, base_pages
+            )
+        return self.zygote
+
+    async def store(self) -> None:
+        await to_completion(self._store_with_ancestors())
+
+    async def _store_with_ancestors(self) -> None:
+        """Ancestors go first, so that what they share with their other children is written once."""
+        while not self.stored:
+            oldest = self
+            while oldest.parent and not oldest.parent.stored and oldest.parent._holds_memory():
+                oldest = oldest.parent
+            await oldest._store()
+
+    def _holds_memory(self) -> bool:
+        return self.zygote is not None and self.zygote.alive
+
+    async def _store(self) -> None:
+        parent = self.parent
+        if parent and not (parent.stored and parent._holds_memory()):
+            parent = None
+        with self.used(), (parent or self).used(), metrics.PHASE_SECONDS.labels("store").time():
+            async with self._storing:
+                if self.stored:
+                    return
+                own = Resident(self._stored(), await self.load()) if self.regions else None
+                base = Resident(parent._stored(), await parent.load()) if parent else None
+                hints = tuple(a.id for a in islice(self._ancestors(), _HINTED_ANCESTORS))
+                await in_thread(self._write, own, base, replace(self.manifest, ancestors=hints))
+                self.stored = True
+
+    def _write(self, own: Resident | None, base: Resident | None, described: Manifest) -> None:
+        try:
+            if own:
+                pages_file.write(own, base, self._host.pool.require_room)
+            manifest.write(self.folder, described)
+        except OSError as error:
+            self._stored().file.unlink(missing_ok=True)
+            raise self._host.pool.explain(error, "store the snapshot") from error
+
+    def _stored(self) -> Stored:
+        return Stored(self.regions, self.folder / "pages")

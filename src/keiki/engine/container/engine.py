@@ -1,0 +1,184 @@
+"""The container engine's front."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from keiki.engine.container import linux, manifest, metrics, self_test
+from keiki.engine.container.berth import Berth
+from keiki.engine.container.boot import boot
+from keiki.engine.container.checkpoint import ContainerCheckpoint
+from keiki.engine.container.host import Host
+from keiki.engine.container.machine import ContainerMachine
+from keiki.engine.container.manifest import Manifest
+from keiki.engine.container.pool import new_name
+from keiki.engine.container.restore import restore
+from keiki.engine.container.seed import Seed
+from keiki.engine.container.threads import in_thread, to_completion
+from keiki.engine.interface import Checkpoint, Resources, Wiring
+from keiki.errors import EngineError, HostError
+from keiki.toolchain import Criu, Runtime
+
+# Raise it when a change to launcher.py, seccomp.py or guest_mounts.py should reach templates.
+_BOOT_REVISION = 1
+# A restore spends much of its time waiting for the kernel's grace periods, not on a core.
+_STARTS_PER_CORE = 6
+_SELF_TEST_SIZE = Resources(cpus=1, memory_mib=256, disk_mib=64)
+
+_log = logging.getLogger(__name__)
+
+
+def isolate_mounts() -> None:
+    """Keep the pool's mount off the host. Call it before the process has a second thread."""
+    try:
+        linux.unshare(linux.CLONE_NEWNS)
+        linux.mount(None, "/", flags=linux.MS_REC | linux.MS_SLAVE)
+    except OSError as error:
+        raise HostError(
+            f"Cannot make a mount namespace: {error.strerror}",
+            hint="Run as root, on the host or in a privileged container.",
+        ) from error
+
+
+class ContainerEngine:
+    """With `plain`, CRIU runs as it is shipped: the baseline of the benchmark."""
+
+    _host: Host
+
+    def __init__(
+        self, data_dir: Path, criu: Criu, runtime: Runtime, *, plain: bool = False
+    ) -> None:
+        self._make_host = lambda: Host(data_dir.absolute(), criu, runtime, plain=plain)
+        self.boot_version = f"{_BOOT_REVISION}-{runtime.digest}-{criu.version}"
+        self._checkpoints: set[ContainerCheckpoint] = set()
+        self._machines: set[ContainerMachine] = set()
+        self._starting = asyncio.Semaphore(_STARTS_PER_CORE * len(os.sched_getaffinity(0)))
+
+    async def open(self, keep: Collection[str]) -> dict[str, Checkpoint]:
+        self._host = await to_completion(in_thread(self._make_host), lambda host: host.close())
+        try:
+            kept = await to_completion(self._reload(keep))
+            await self._prove_sharing()
+        except BaseException:
+            await self.close()
+            raise
+        return kept
+
+    async def close(self) -> None:
+        await to_completion(self._close())
+
+    async def import_root(self, root: Path) -> ContainerCheckpoint:
+        return await to_completion(self._import_root(root), ContainerCheckpoint.release)
+
+    async def start(
+        self, checkpoint: Checkpoint, resources: Resources, wiring: Wiring | None = None
+    ) -> ContainerMachine:
+        assert isinstance(checkpoint, ContainerCheckpoint)
+        with checkpoint.used():
+            async with self._starting:
+                work = self._start(checkpoint, resources, wiring)
+                return await to_completion(work, ContainerMachine.kill)
+
+    async def _start(
+        self, checkpoint: ContainerCheckpoint, resources: Resources, wiring: Wiring | None
+    ) -> ContainerMachine:
+        host = self._host
+        berth = Berth(host, checkpoint, resources)
+        phase = "restore" if checkpoint.has_memory else "boot"
+        try:
+            zygote = await checkpoint.load()
+            with metrics.PHASE_SECONDS.labels(phase).time():
+                await in_thread(berth.build)
+                if checkpoint.has_memory:
+                    first = await restore(host, berth, zygote, wiring)
+                else:
+                    first = await boot(host, berth, wiring)
+        except BaseException as error:
+            await berth.clear()
+            if isinstance(error, OSError):
+                raise host.pool.explain(error, f"{phase} the sandbox") from error
+            raise
+        in_thread(berth.leave_namespace)
+        machine = ContainerMachine(host, self._checkpoints, berth, *first)
+        self._machines.add(machine)
+        machine.cleared.add_done_callback(lambda _: self._machines.remove(machine))
+        return machine
+
+    async def _import_root(self, root: Path) -> ContainerCheckpoint:
+        host, name = self._host, new_name()
+        folder = host.pool.checkpoints / name
+        layer = host.layers.reserve()
+
+        def copy() -> Seed:
+            host.pool.require_room()
+            host.layers.import_root(layer, root)
+            folder.mkdir(0o711)
+            return Seed.empty(host.layers.files(layer), folder / "seed")
+
+        try:
+            seed = await in_thread(copy)
+            return ContainerCheckpoint(host, self._checkpoints, name, Manifest((layer,)), seed)
+        finally:
+            host.layers.drop([layer])
+
+    async def _reload(self, keep: Collection[str]) -> dict[str, Checkpoint]:
+        host = self._host
+        found: dict[str, ContainerCheckpoint] = {}
+        folders = list(host.pool.checkpoints.iterdir())
+        manifests = await in_thread(lambda: [manifest.read(folder) for folder in folders])
+        for folder, described in zip(folders, manifests, strict=True):
+            if described:
+                found[folder.name] = ContainerCheckpoint(
+                    host, self._checkpoints, folder.name, described, stored=True
+                )
+            else:
+                host.pool.discard(folder)
+        for checkpoint in found.values():
+            hinted = (found[name] for name in checkpoint.manifest.ancestors if name in found)
+            checkpoint.set_parent(next(hinted, None))
+        for name in found.keys() - set(keep):
+            found.pop(name).release()
+        host.layers.discard_unused()
+        memories = (checkpoint.manifest.memory for checkpoint in self._checkpoints)
+        host.discard_runtimes_except({memory.runtime for memory in memories if memory})
+        return dict(found)
+
+    async def _prove_sharing(self) -> None:
+        """The zygote relies on CRIU's internals, so a CRIU that fails this runs without it."""
+        try:
+            await self._self_test()
+        except EngineError as error:
+            if self._host.plain:
+                version = self._host.criu.version
+                raise HostError(
+                    f"CRIU {version} does not work on this host: {error}", hint="Run: keiki doctor"
+                ) from error
+            self._host.plain = True
+            await self._prove_sharing()
+            _log.warning("Forks will not share memory, since the self-test failed: %s", error)
+
+    async def _self_test(self) -> None:
+        (nothing := self._host.scratch / "empty").mkdir(exist_ok=True)
+        checkpoints, machines = [await self.import_root(nothing)], []
+        try:
+            machines.append(await self.start(checkpoints[0], _SELF_TEST_SIZE))
+            checkpoints.append(await machines[0].capture())
+            machines.append(await self.start(checkpoints[1], _SELF_TEST_SIZE))
+            if not self._host.plain:
+                self_test.require_sharing(checkpoints[1], machines[1])
+        finally:
+            for checkpoint in checkpoints:
+                checkpoint.release()
+            for machine in machines:
+                await machine.kill()
+
+    async def _close(self) -> None:
+        for machine in self._machines:
+            machine.end("the server stopped")
+        await asyncio.gather(*(m.cleared for m in self._machines), return_exceptions=True)
+        for checkpoint in self._checkpoints:
+            checkpoint.close()
+        self._checkpoints.clear()
+        await in_thread(self._host.close)

@@ -1,0 +1,65 @@
+"""What the host's /proc says about a frozen guest's processes."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from keiki.engine.container import linux
+from keiki.errors import EngineError
+
+# A guest decides how large its dump is, and CRIU runs as root outside the guest's limits.
+MAX_MAPPINGS = 500_000
+MAX_DESCRIPTORS = 200_000
+
+_GUEST_PID = re.compile(r"^NSpid:.*\t(\d+)$", re.MULTILINE)
+_ANONYMOUS = re.compile(r"^(\w+)-(\w+) r..p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*)?$", re.MULTILINE)
+_SHARED_FILE = re.compile(r"^\S+ ...s \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
+_LISTENING = "0A"
+_TIME_WAIT = "06"
+
+
+@dataclass(frozen=True)
+class GuestProcess:
+    host_pid: int
+    pid: int
+    maps: str
+
+    def anonymous_areas(self) -> list[tuple[int, int]]:
+        """The start and end of each private anonymous mapping that can be read."""
+        return [(int(start, 16), int(end, 16)) for start, end in _ANONYMOUS.findall(self.maps)]
+
+    def shared_files(self) -> list[str]:
+        return _SHARED_FILE.findall(self.maps)
+
+
+def survey(host_pids: Iterable[int]) -> list[GuestProcess]:
+    processes, mappings, descriptors = [], 0, 0
+    for host_pid in host_pids:
+        try:
+            pid = int(_GUEST_PID.findall(linux.read_text(f"/proc/{host_pid}/status"))[0])
+            maps = linux.read_text(f"/proc/{host_pid}/maps")
+            descriptors += len(os.listdir(f"/proc/{host_pid}/fd"))
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+        mappings += maps.count("\n")
+        for count, most, what in (
+            (mappings, MAX_MAPPINGS, "memory mappings"),
+            (descriptors, MAX_DESCRIPTORS, "open descriptors"),
+        ):
+            if count > most:
+                raise EngineError(f"The sandbox has more than the {most:,} {what} a snapshot takes")
+        processes.append(GuestProcess(host_pid, pid, maps))
+    return processes
+
+
+def has_connections(host_pid: int) -> bool:
+    """Whether its network namespace has a TCP socket that a packet could change."""
+    for table in "tcp", "tcp6":
+        try:
+            rows = linux.read_text(f"/proc/{host_pid}/net/{table}").splitlines()[1:]
+        except FileNotFoundError:
+            continue
+        if any(row.split()[3] not in (_LISTENING, _TIME_WAIT) for row in rows):
+            return True
+    return False

@@ -1,0 +1,88 @@
+"""What all machines and checkpoints of one data folder share."""
+
+import asyncio
+import logging
+import os
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from keiki.engine.container import guest_network, jail, linux
+from keiki.engine.container.cgroups import Cgroup
+from keiki.engine.container.id_ranges import IdRanges
+from keiki.engine.container.jail import Jail
+from keiki.engine.container.layers import Layers
+from keiki.engine.container.pool import Pool, new_name, run
+from keiki.engine.container.threads import in_thread
+from keiki.engine.container.zygote import Zygote
+from keiki.toolchain import Criu, Runtime
+
+_log = logging.getLogger(__name__)
+
+
+class Host:
+    """Make and close it on a worker thread."""
+
+    def __init__(self, data_dir: Path, criu: Criu, runtime: Runtime, *, plain: bool) -> None:
+        self.criu = criu
+        self.runtime = runtime
+        self.plain = plain
+        """CRIU runs as it is shipped, and machines share no memory."""
+        with ExitStack() as stack:
+            self.pool = Pool(data_dir)
+            self.pool.open()
+            stack.callback(self.pool.close)
+            self.layers = Layers(self.pool)
+            status = data_dir.stat()
+            self.cgroup = Cgroup.top(f"keiki-{status.st_dev}-{status.st_ino}")
+            stack.callback(self.cgroup.destroy)
+            for left in self.cgroup.children():
+                left.destroy()
+            for folder in self.pool.machines.iterdir():
+                self.pool.discard(folder)
+            self._install_runtime()
+            self.scratch = self.pool.shared / "scratch"
+            """For what no restart needs."""
+            self.pool.discard(self.scratch)
+            self.scratch.mkdir(0o711)
+            self.id_ranges = IdRanges(self.scratch)
+            stack.callback(self.id_ranges.close)
+            (mount_point := self.scratch / "jail").mkdir()
+            self.jail = Jail(self.pool, criu.root, mount_point)
+            stack.callback(self.jail.close)
+            self._zygote, self._process = self._spawn_zygote()
+            stack.callback(self._end_zygote)
+            self.close = stack.pop_all().close
+        self._respawning = asyncio.Lock()
+
+    async def empty_zygote(self) -> Zygote:
+        async with self._respawning:
+            if not self._zygote.alive:
+                _log.warning("The first zygote has died, and is started again")
+                await in_thread(self._end_zygote)
+                self._zygote, self._process = await in_thread(self._spawn_zygote)
+        return self._zygote
+
+    def runtime_inside(self, digest: str) -> str:
+        return self.jail.inside(self.pool.runtimes / digest)
+
+    def discard_runtimes_except(self, used: set[str]) -> None:
+        for digest in set(os.listdir(self.pool.runtimes)) - used - {self.runtime.digest}:
+            self.pool.discard(self.pool.runtimes / digest)
+
+    def _install_runtime(self) -> None:
+        """Checkpoints have it mapped, so it has to outlast the cache that it came from."""
+        if not (target := self.pool.runtimes / self.runtime.digest).exists():
+            draft = self.pool.runtimes / new_name()
+            run("cp", "--archive", "--reflink=auto", "--", self.runtime.root, draft)
+            linux.sync_file_system(draft)
+            draft.rename(target)
+
+    def _spawn_zygote(self) -> tuple[Zygote, subprocess.Popen[bytes]]:
+        # CRIU probes the kernel over loopback, and has no business on the host's network.
+        with guest_network.private(), linux.entered(self.jail.namespace, linux.CLONE_NEWNS):
+            return Zygote.spawn(self.criu.program, jail.LIBRARY)
+
+    def _end_zygote(self) -> None:
+        self._zygote.close()
+        self._process.wait()

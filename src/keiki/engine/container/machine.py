@@ -1,0 +1,138 @@
+"""A running guest."""
+
+import asyncio
+import errno
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+from keiki.engine.container import guest_network, linux
+from keiki.engine.container.berth import Berth
+from keiki.engine.container.capture import Capture
+from keiki.engine.container.checkpoint import ContainerCheckpoint
+from keiki.engine.container.host import Host
+from keiki.engine.container.threads import to_completion
+from keiki.engine.interface import Usage
+from keiki.errors import EngineError
+from keiki.guest.protocol import ADDRESS
+
+
+class ContainerMachine:
+    def __init__(
+        self, host: Host, living: set[ContainerCheckpoint], berth: Berth, pid: int, pidfd: int
+    ) -> None:
+        self.on_event: Callable[[str], None] = lambda _: None
+        self.berth = berth
+        self.pid = pid
+        self._host = host
+        self._living = living
+        self._pidfd = pidfd
+        memory = berth.origin.manifest.memory
+        self._runtime = memory.runtime if memory else host.runtime.digest
+        self._last_capture: ContainerCheckpoint | None = None
+        self._capturing = asyncio.Lock()
+        self._cause: str | None = None
+        self._ended = asyncio.Event()
+        asyncio.get_running_loop().add_reader(pidfd, self._note_end)
+        self.cleared = asyncio.create_task(self._clear_when_ended())
+        """Done once the machine has ended and the host has everything back."""
+
+    def connect_agent(self) -> socket.socket:
+        connection = self.open_socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        try:
+            connection.connect(ADDRESS)
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    def open_socket(self, family: socket.AddressFamily, kind: socket.SocketKind) -> socket.socket:
+        return guest_network.open_socket(self._running(), family, kind)
+
+    def set_hostname(self, name: str) -> None:
+        with suppress(ProcessLookupError), linux.entered(self._running(), linux.CLONE_NEWUTS):
+            socket.sethostname(name)
+
+    async def capture(self, *, memory: bool = True, stop: bool = False) -> ContainerCheckpoint:
+        return await to_completion(self._capture(memory, stop), ContainerCheckpoint.release)
+
+    async def usage(self) -> Usage:
+        self._running()
+        cgroup, inherited = self.berth.cgroup, self.berth.origin.manifest.memory
+        use = cgroup.memory()
+        return Usage(
+            cpu_seconds=cgroup.cpu_seconds(),
+            memory_bytes=use.private + (inherited.shared_bytes if inherited else 0),
+            cache_bytes=use.cache,
+            disk_bytes=0,
+            oom_kills=cgroup.oom_kills(),
+        )
+
+    async def kill(self) -> None:
+        self.end("it was killed")
+        await self._ended.wait()
+
+    def end(self, cause: str) -> None:
+        if not self._ended.is_set():
+            self._cause = self._cause or cause
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+    async def wait(self) -> str:
+        await self._ended.wait()
+        assert self._cause
+        return self._cause
+
+    def _running(self) -> int:
+        if self._ended.is_set():
+            raise ProcessLookupError(errno.ESRCH, "The sandbox has ended")
+        return self._pidfd
+
+    async def _capture(self, memory: bool, stop: bool) -> ContainerCheckpoint:
+        async def stop_now() -> None:
+            self.end("it was paused")
+
+        async with self._capturing:
+            if self._cause:
+                raise EngineError(f"The sandbox has ended: {self._cause}")
+            capture = Capture(
+                self._host,
+                self._living,
+                self.berth,
+                self.pid,
+                self._runtime,
+                stop_now if stop else None,
+            )
+            if memory:
+                base = self._base()
+                with base.used() if base else nullcontext():
+                    result = await capture.with_memory(base, lambda: not self._cause)
+                self._last_capture = result
+            else:
+                result = await capture.of_files()
+        if stop:
+            await self._ended.wait()
+        return result
+
+    def _base(self) -> ContainerCheckpoint | None:
+        """The checkpoint whose memory is most like this machine's now."""
+        for known in self._last_capture, self.berth.origin:
+            if known and known.exists and known.regions:
+                if known.stored or (known.zygote and known.zygote.alive):
+                    return known
+        return None
+
+    def _note_end(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._pidfd)
+        os.close(self._pidfd)
+        if not self._cause:
+            killed = self.berth.cgroup.oom_kills()
+            self._cause = "it ran out of memory" if killed else "its agent exited"
+        self._ended.set()
+
+    async def _clear_when_ended(self) -> None:
+        await self._ended.wait()
+        async with self._capturing:
+            await self.berth.clear()

@@ -1,0 +1,70 @@
+"""What a stored checkpoint says about itself. Its presence marks the checkpoint as complete."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from keiki.engine.container import linux
+from keiki.engine.container.regions import Region
+from keiki.errors import EngineError, HostError
+
+FORMAT = 1
+_NAME = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Memory:
+    criu_version: str
+    runtime: str
+    """The digest of the runtime that the guest has mapped."""
+    regions: tuple[Region, ...]
+    shared_bytes: int
+    """In the regions."""
+    plain_bytes: int
+    """In CRIU's own images, of which every machine gets a private copy."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    layers: tuple[str, ...]
+    """Topmost first."""
+    memory: Memory | None = None
+    ancestors: tuple[str, ...] = ()
+    """Nearest first. Only a hint for sharing: a checkpoint is whole without them."""
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format: int
+
+
+_MANIFEST, _VERSIONED = TypeAdapter(Manifest), TypeAdapter(_Versioned)
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    """Returns once the manifest and all that was written before it are on the disk."""
+    draft = folder / f"{_NAME}.new"
+    draft.write_bytes(_MANIFEST.dump_json(manifest))
+    linux.sync_file_system(folder)
+    draft.rename(folder / _NAME)
+    with linux.opened(folder, os.O_RDONLY) as fd:
+        os.fsync(fd)
+
+
+def read(folder: Path) -> Manifest | None:
+    """None if the checkpoint was never completely stored."""
+    try:
+        text = (folder / _NAME).read_bytes()
+        if (version := _VERSIONED.validate_json(text).format) > FORMAT:
+            raise HostError(
+                f"{folder} has format {version}, and this Keiki reads up to {FORMAT}",
+                hint="Run the newer Keiki that wrote it.",
+            )
+        return _MANIFEST.validate_json(text)
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        raise EngineError(f"{folder / _NAME} is damaged") from error

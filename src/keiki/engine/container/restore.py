@@ -1,0 +1,60 @@
+"""Brings a checkpoint's processes back to life in a berth."""
+
+import os
+from contextlib import ExitStack
+
+from keiki.engine.container import guest_mounts, guest_network, jail, linux, metrics
+from keiki.engine.container.berth import Berth
+from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError, Operation, converse
+from keiki.engine.container.host import Host
+from keiki.engine.container.zygote import Surroundings, Zygote
+from keiki.engine.interface import Wiring
+from keiki.errors import EngineError
+
+
+async def restore(
+    host: Host, berth: Berth, zygote: Zygote, wiring: Wiring | None
+) -> tuple[int, int]:
+    """The host pid of the guest's first process, and a pidfd for it."""
+    checkpoint, memory = berth.origin, berth.origin.manifest.memory
+    assert memory
+    with ExitStack() as stack:
+        entrances = [
+            stack.enter_context(linux.opened(path, os.O_WRONLY))
+            for path in berth.cgroup.entrances()
+        ]
+        into = Surroundings(berth.namespace, entrances, berth.owner)
+        worker = zygote.fork_restore(into, plain=host.plain and not memory.regions)
+    first: list[int] = []
+
+    async def namespaces_exist(pid: int) -> None:
+        first.extend([pid, os.pidfd_open(pid)])
+        await guest_network.prepare(pid, wiring)
+
+    try:
+        await converse(
+            worker,
+            Operation.RESTORE,
+            berth.ids.work,
+            {"setup-namespaces": namespaces_exist},
+            root=jail.ROOT,
+            images_dir=host.jail.inside(checkpoint.images),
+            external=guest_mounts.restore_externals(host.runtime_inside(memory.runtime)),
+        )
+        moved, copied = worker.regions_placed
+        if moved + copied != len(memory.regions):
+            raise EngineError(f"CRIU took {moved + copied} of {len(memory.regions)} memory regions")
+    except BaseException as error:
+        if first:
+            os.close(first[1])
+        if isinstance(error, CriuFailedError | CriuDiedError):
+            cause = "it ran out of memory" if berth.cgroup.oom_kills() else error
+            raise EngineError(f"The sandbox could not be restored: {cause}") from None
+        raise
+    finally:
+        worker.close()
+    metrics.REGIONS_PLACED.labels("moved").inc(moved)
+    metrics.REGIONS_PLACED.labels("copied").inc(copied)
+    metrics.RESTORED_BYTES.labels("shared").inc(memory.shared_bytes)
+    metrics.RESTORED_BYTES.labels("plain").inc(memory.plain_bytes)
+    return first[0], first[1]
