@@ -1,6 +1,8 @@
-"""How the host reaches a guest's ports."""
+"""What a guest may reach, and how the host reaches a guest's ports."""
 
 from keiki.network.mapping import PortMapping
+from keiki.network.perimeter import Perimeter
+from keiki.network.policy import HeaderRule, Ingress, Network
 from keiki.network.publish import PublishedPorts
 
-__all__ = ["PortMapping", "PublishedPorts"]
+__all__ = ["HeaderRule", "Ingress", "Network", "Perimeter", "PortMapping", "PublishedPorts"]
