@@ -12,6 +12,17 @@ CLONE_NEWNS = 0x00020000
 CLONE_NEWNET = 0x40000000
 
 
+def mount_folders(scratch):
+    """Data folders lie on a file system with reflinks, so that a copy of one costs nothing."""
+    image, folders = scratch / "folders.xfs", scratch / "folders"
+    if not image.exists():
+        folders.mkdir()
+        with image.open("wb") as file:
+            file.truncate(64 << 30)
+        subprocess.run(["mkfs.xfs", "-qK", "-s", "size=4096", "-l", "size=64m", image], check=True)
+    subprocess.run(["mount", "-o", "loop,discard", image, folders], check=True)
+
+
 class Isolation:
     """Make it before any thread exists: only the calling thread changes namespace."""
 
@@ -20,7 +31,8 @@ class Isolation:
         self.scratch.chmod(0o711)
         # Started first, it stays outside: no mount made by a test is in its way.
         self._janitor = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("janitor.py"), self.scratch],
+            [sys.executable, "-m", "tests.harness.janitor", self.scratch],
+            cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -33,6 +45,8 @@ class Isolation:
             raise OSError(ctypes.get_errno(), "the tests need mount and network namespaces")
         subprocess.run(["mount", "--make-rprivate", "/"], check=True)
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        self.folders = self.scratch / "folders"
+        mount_folders(self.scratch)
         for name in list(os.environ):
             if name.startswith(("E2B_", "CRUCIBLE_")) or name.lower().endswith("_proxy"):
                 del os.environ[name]
@@ -40,7 +54,7 @@ class Isolation:
         os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(self.scratch / "hypothesis")
 
     def new_folder(self, name):
-        folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.scratch))
+        folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.folders))
         folder.chmod(0o711)
         return folder
 

@@ -11,8 +11,11 @@ import os
 import select
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
+
+from tests.harness.isolation import mount_folders
 
 GRACE_SECONDS = 30
 
@@ -25,19 +28,21 @@ def stop(process):
             return
 
 
-def end_machines(data_dir):
+def end_machines(scratch):
     """An engine that opens a folder kills whatever its last owner left running."""
     from keiki.engine.container.engine import ContainerEngine, isolate_mounts
     from keiki.images import prepare
 
-    async def reopen():
+    async def reopen(data_dir):
+        images = prepare()
         engine = ContainerEngine(data_dir, images.criu, images.runtime)
         await engine.open(keep=())
         await engine.close()
 
     isolate_mounts()
-    images = prepare()
-    asyncio.run(reopen())
+    mount_folders(scratch)
+    for pool in [*scratch.glob("folders/*/pool"), *scratch.glob("folders/server-*/data/pool")]:
+        asyncio.run(reopen(pool.parent))
 
 
 def main(scratch):
@@ -48,11 +53,11 @@ def main(scratch):
     for process in processes:
         stop(process)
     try:
-        for pool in [*Path(scratch).glob("*/pool"), *Path(scratch).glob("server-*/data/pool")]:
-            end_machines(pool.parent)
+        end_machines(scratch)
     finally:
+        subprocess.run(["umount", "--lazy", scratch / "folders"], check=False)
         shutil.rmtree(scratch)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Path(sys.argv[1]))

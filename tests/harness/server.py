@@ -1,5 +1,6 @@
 """A real `keiki serve` process."""
 
+import functools
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import httpx
 
 from keiki.cli.address import find_server
+from keiki.engine.container.pool import make_image
 from keiki.errors import NotFoundError
 from tests.harness.crucible import Crucible
 from tests.harness.waiting import wait_until
@@ -27,7 +29,8 @@ class Server:
     an authenticated httpx client for each listener: `api` and `crucible`.
     """
 
-    def __init__(self, isolation, *flags, program=KEIKI):
+    def __init__(self, isolation, *flags, program=KEIKI, fresh=False):
+        """Unless `fresh`, its data folder starts with the `base` template and a key."""
         folder = isolation.new_folder("server")
         self.data_dir = folder / "data"
         self.log_path = folder / "log"
@@ -37,6 +40,8 @@ class Server:
         self._isolation = isolation
         self._program = program
         self._ports = (0, 0)
+        if not fresh:
+            copy_used_folder(isolation, self.data_dir)
 
     @property
     def pid(self):
@@ -112,3 +117,17 @@ class Server:
             return find_server(self.data_dir)
         except NotFoundError:
             return None
+
+
+def copy_used_folder(isolation, target):
+    subprocess.run(["cp", "-a", "--reflink", _used_folder(isolation), target], check=True)
+
+
+@functools.cache
+def _used_folder(isolation):
+    """Building `base` takes seconds, so one server does it for all. Its pool is an image."""
+    first = Server(isolation, fresh=True)
+    first.data_dir.mkdir(0o700)
+    make_image(first.data_dir / "pool.xfs")
+    assert first.start().stop() == 0, first.log
+    return first.data_dir.rename(first.data_dir.with_name("used"))

@@ -119,12 +119,7 @@ class Instance:
             sandbox_id=sandbox.id,
             hostname=sandbox.id,
             fork_id=f"sbx_{sandbox.id}",
-            env={
-                **sandbox.env,
-                "E2B_SANDBOX": "true",
-                "E2B_SANDBOX_ID": sandbox.id,
-                "E2B_TEMPLATE_ID": sandbox.template_id,
-            },
+            env=sandbox.guest_env,
             user=DEFAULT_USER,
             forked_from=sandbox.parent_id,
             snapshot_id=sandbox.source_snapshot_id,

@@ -52,3 +52,13 @@ class Sandbox:
     """Access tokens by key ID."""
     cause: str | None = None
     """Why it ended, from the moment that its kill begins."""
+
+    @property
+    def guest_env(self) -> dict[str, str]:
+        """What every command gets."""
+        own = {
+            "E2B_SANDBOX": "true",
+            "E2B_SANDBOX_ID": self.id,
+            "E2B_TEMPLATE_ID": self.template_id,
+        }
+        return {**self.env, **own}

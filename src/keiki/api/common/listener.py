@@ -75,7 +75,7 @@ def _bind(core: Core, dialect: Dialect, route: Route) -> Handler:
     operations = [route.verb] if isinstance(route.verb, Operation) else []
 
     async def handle(request: web.Request) -> web.StreamResponse:
-        arguments: list[Any] = [request]
+        arguments: list[Any] = [await route.admit(request) if route.admit else request]
         if route.verb is not Access.PUBLIC:
             caller = core.authenticate(dialect.find_key(request))
             caller.require(*operations)
@@ -86,7 +86,7 @@ def _bind(core: Core, dialect: Dialect, route: Route) -> Handler:
         if route.query is not None:
             inputs["query"] = parse_text(_query_of(request), route.query, "query")
         if route.body is not None:
-            inputs["body"] = await read_json(request, route.body)
+            inputs["body"] = await read_json(request, route.body, limit=route.max_body)
         return _respond(dialect, route, await route.handler(*arguments, **inputs))
 
     return handle

@@ -11,10 +11,13 @@ from aiohttp import web
 from pydantic import TypeAdapter
 
 from keiki.api.common.dialect import Dialect
+from keiki.api.common.inputs import MAX_JSON_BYTES
 from keiki.core import Core, Operation, Principal
 
 T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+Admit = Callable[[web.Request], Awaitable[object]]
+"""Checks a public route's own credentials. Its result is the handler's first argument."""
 
 PATH_PARAMETER = re.compile(r"\{(\w+)(?::([^}]+))?\}")
 """`{name}` is one segment; `{name:.*}` gives a pattern of its own."""
@@ -57,6 +60,8 @@ class Route:
     consumes: str | None
     produces: str | None
     documented: bool
+    admit: Admit | None
+    max_body: int
     dialect: Dialect | None
     parameters: dict[str, TypeAdapter[Any]]
     query: TypeAdapter[Any] | None
@@ -84,6 +89,8 @@ class RouteTable:
         consumes: str | None = None,
         produces: str | None = None,
         documented: bool = True,
+        admit: Admit | None = None,
+        max_body: int = MAX_JSON_BYTES,
     ) -> Callable[[Handler], Handler]:
         """Declare a route. Its handler's docstring describes it in the OpenAPI document.
 
@@ -111,6 +118,8 @@ class RouteTable:
                 consumes=consumes,
                 produces=produces,
                 documented=documented,
+                admit=admit,
+                max_body=max_body,
                 dialect=self.dialect,
                 parameters=dict(zip(names, map(TypeAdapter, positional), strict=True)),
                 query=TypeAdapter(hints["query"]) if "query" in hints else None,

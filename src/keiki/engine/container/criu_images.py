@@ -45,7 +45,8 @@ def hand_over(images: Path, regions: Sequence[Region]) -> None:
     for pid, indexes in by_pid.items():
         magic, (mm,) = read_image(images / f"mm-{pid}.img", "Mm")
         for vma in mm.vmas:
-            if (index := indexes.get(vma.start)) is not None and vma.status & _ANON_PRIVATE:
+            if vma.start in indexes and vma.status & _ANON_PRIVATE:
+                index = indexes[vma.start]
                 vma.flags &= ~_MAP_ANONYMOUS
                 vma.pgoff = index * PAGE
                 vma.shmid = 1 << 40 | index  # unique, or CRIU would use the parent task's mapping

@@ -41,6 +41,16 @@ def new_name() -> str:
     return secrets.token_hex(5)
 
 
+def make_image(image: Path) -> None:
+    """An empty pool, as large as the disk beneath it."""
+    draft = image.with_suffix(".new")
+    with linux.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+        os.ftruncate(fd, min(shutil.disk_usage(image.parent).total, _MAX_IMAGE_BYTES))
+        run("mkfs.xfs", "-qK", "-m", "reflink=1", "-s", "size=4096", "-l", "size=64m", draft)
+        os.fsync(fd)
+    draft.rename(image)
+
+
 class Pool:
     def __init__(self, data_dir: Path) -> None:
         self._data_dir = data_dir
@@ -105,20 +115,14 @@ class Pool:
 
     def _mount_image(self) -> None:
         if not self._image.exists():
-            draft = self._image.with_suffix(".new")
-            with linux.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
-                size = min(shutil.disk_usage(self._data_dir).total, _MAX_IMAGE_BYTES)
-                os.ftruncate(fd, size)
-                run(
-                    "mkfs.xfs", "-qK", "-m", "reflink=1", "-s", "size=4096", "-l", "size=64m", draft
-                )
-                os.fsync(fd)
-            draft.rename(self._image)
+            make_image(self._image)
         # Direct I/O keeps the image out of the page cache, which already holds the files in it.
         flags = ["--find", "--show", "--nooverlap", "--direct-io=on", "--sector-size=4096"]
         device = run("losetup", *flags, self._image).strip()
         try:
-            linux.mount(device, self.path, "xfs", linux.MS_NOSUID | linux.MS_NODEV, "discard")
+            # nouuid: a copy of a data folder can run beside the original.
+            inert = linux.MS_NOSUID | linux.MS_NODEV
+            linux.mount(device, self.path, "xfs", inert, "discard,nouuid")
         finally:
             run("losetup", "--detach", device)  # takes effect when the last mount goes
 

@@ -7,7 +7,7 @@ a guest is kept from what CRIU cannot carry, such as io_uring and userfaultfd.
 import errno
 import socket
 
-import pyseccomp
+import pyseccomp  # type: ignore[import-untyped]
 
 _ALLOWED = """
 accept accept4 access adjtimex alarm arch_prctl bind brk cachestat capget capset chdir chmod chown

@@ -81,7 +81,7 @@ class Zygote:
             process = subprocess.Popen(
                 [program, "swrk", "3"],
                 env={"LD_PRELOAD": library, "KEIKI_ZYGOTE": "1", "LD_BIND_NOW": "1"},
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
