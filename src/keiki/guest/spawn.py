@@ -11,7 +11,7 @@ import sys
 from _struct import pack, unpack
 from time import monotonic
 
-from keiki.guest import loop
+from keiki.guest import libc, loop
 from keiki.guest.accounts import read_small
 from keiki.guest.protocol import MAX_RECORD, Refusal
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 SIGKILL = 9
 STDOUT, STDERR, TERMINAL = range(3)
+_prctl, _SET_DUMPABLE = libc.function("prctl"), 4
 _TIOCSCTTY, _TIOCSWINSZ, _FIONREAD = 0x540E, 0x5414, 0x541B
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()
@@ -200,6 +201,7 @@ def spawn(
         raise
     finally:
         _become(0, 0, [])
+        _prctl(_SET_DUMPABLE, 1)  # A change of IDs clears it, and CRIU needs it of PID 1.
         for fd in theirs:
             os.close(fd)
     _expose_to_oom_killer(pid)

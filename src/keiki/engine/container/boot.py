@@ -66,9 +66,9 @@ async def _agent_listens(pidfd: int) -> None:
     try:
         async with asyncio.timeout(_READY_SECONDS):
             while True:
-                with guest_network.open_socket(pidfd, socket.AF_UNIX, socket.SOCK_STREAM) as probe:
-                    with suppress(ConnectionRefusedError):
-                        return probe.connect(ADDRESS)
+                probe = guest_network.open_socket(pidfd, socket.AF_UNIX, socket.SOCK_STREAM)
+                with probe, suppress(ConnectionRefusedError):
+                    return probe.connect(ADDRESS)
                 await asyncio.sleep(_POLL_SECONDS)
     except TimeoutError:
         raise EngineError(f"The sandbox's agent did not start in {_READY_SECONDS} s") from None

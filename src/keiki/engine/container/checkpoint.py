@@ -69,6 +69,10 @@ class ContainerCheckpoint:
         return self in self._living
 
     @property
+    def is_loaded(self) -> bool:
+        return self.zygote is not None and self.zygote.alive
+
+    @property
     def seed(self) -> Seed:
         """Read it on a worker thread."""
         if self._seed is None:
@@ -190,16 +194,13 @@ class ContainerCheckpoint:
         """Ancestors go first, so that what they share with their other children is written once."""
         while not self.stored:
             oldest = self
-            while oldest.parent and not oldest.parent.stored and oldest.parent._holds_memory():
+            while oldest.parent and not oldest.parent.stored and oldest.parent.is_loaded:
                 oldest = oldest.parent
             await oldest._store()
 
-    def _holds_memory(self) -> bool:
-        return self.zygote is not None and self.zygote.alive
-
     async def _store(self) -> None:
         parent = self.parent
-        if parent and not (parent.stored and parent._holds_memory()):
+        if parent and not (parent.stored and parent.is_loaded):
             parent = None
         with self.used(), (parent or self).used(), metrics.PHASE_SECONDS.labels("store").time():
             async with self._storing:

@@ -119,9 +119,8 @@ class ContainerMachine:
     def _base(self) -> ContainerCheckpoint | None:
         """The checkpoint whose memory is most like this machine's now."""
         for known in self._last_capture, self.berth.origin:
-            if known and known.exists and known.regions:
-                if known.stored or (known.zygote and known.zygote.alive):
-                    return known
+            if known and known.exists and known.regions and (known.stored or known.is_loaded):
+                return known
         return None
 
     def _note_end(self) -> None:

@@ -106,16 +106,18 @@ async def respond(visit: Visit, replies: AsyncGenerator[bytes, None]) -> web.Str
         raise StatusError(415, f"the Content-Type of a stream must be {_STREAM_TYPE}")
     # A buffering proxy would hold back the start event, which clients wait for.
     response = web.StreamResponse(headers={"Content-Type": _STREAM_TYPE, "X-Accel-Buffering": "no"})
-    await response.prepare(request)
     last = _CLEAN_END
     try:
         async with aclosing(replies):
             async for reply in replies:
+                # Not sooner: a client may stop sending its request once a reply has begun.
+                await response.prepare(request)
                 await response.write(frame(reply))
     except ConnectionError:
         return response
     except Exception as error:
         failure = stream_error(problem_of(error, request)).model_dump_json()
         last = frame(b'{"error":%b}' % failure.encode(), END_OF_STREAM)
+    await response.prepare(request)
     await response.write_eof(last)
     return response
