@@ -22,6 +22,7 @@ def serve(
     crucible_port: Port = 7878,
     max_sandboxes: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 4096,
     no_auth: Annotated[bool, Parameter(negative=())] = False,
+    allow_private: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     log_level: Literal["debug", "info", "warning", "error"] = "info",
 ) -> None:
     """Run the server until SIGTERM or SIGINT, running `keiki setup` first if it is needed.
@@ -38,6 +39,8 @@ def serve(
         How many sandboxes may run at once. Paused ones do not count.
     no_auth
         Accept requests that have no key. On a loopback address only.
+    allow_private
+        A private host, address or range to open to sandboxes, such as a mirror. Repeat it for more.
     log_level
         The least severe messages to write to standard error.
     """
@@ -58,8 +61,14 @@ def serve(
     ):
         from keiki.cli import daemon
         from keiki.core import Settings
+        from keiki.network import Perimeter
 
-        settings = Settings(max_sandboxes=max_sandboxes, no_auth=no_auth, publish_host=ip)
+        settings = Settings(
+            max_sandboxes=max_sandboxes,
+            no_auth=no_auth,
+            publish_host=ip,
+            perimeter=Perimeter(allow_private),
+        )
         daemon.run(_make_folder(data_dir), settings, e2b, crucible)
 
 

@@ -1,13 +1,13 @@
 """The stated limits on a request, checked before any work starts."""
 
 import ipaddress
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from keiki.core.records import Network, SandboxSpec
+from keiki.core.records import SandboxSpec
 from keiki.errors import InvalidError
 from keiki.network import PortMapping
+from keiki.network.policy import checked_network
 
 MAX_FORK_COUNT = 100
 MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
@@ -19,23 +19,7 @@ MAX_DISK_MIB = 1024 * 1024
 MAX_METADATA_BYTES = 64 * 1024
 MAX_ENV_BYTES = 512 * 1024
 MAX_ENV_ENTRY_BYTES = 128 * 1024 - 2  # The kernel refuses to exec with a longer NAME=value.
-MAX_NETWORK_RULES = 1024
 MAX_PUBLISHED_PORTS = 128
-
-_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
-_HOST_PATTERN = re.compile(rf"(?:\*|{_LABEL})(?:\.{_LABEL})+")
-
-
-class _InvalidValueError(InvalidError, ValueError):
-    """pydantic reports a ValueError with the name of its field."""
-
-
-def host_pattern(text: str) -> str:
-    """The canonical form of `example.com` or `*.example.com`."""
-    pattern = text.strip().lower().removesuffix(".")
-    if len(pattern) > 253 or not _HOST_PATTERN.fullmatch(pattern):
-        raise _InvalidValueError(f"{text[:260]!r} is not a host such as a.example or *.a.example")
-    return pattern
 
 
 def check_range(what: str, value: float | None, low: int, high: int) -> None:
@@ -92,20 +76,7 @@ def checked_spec(spec: SandboxSpec) -> SandboxSpec:
     check_retention(spec.lifecycle.paused_retention)
     if spec.lifecycle.auto_resume and not spec.lifecycle.pause_memory:
         raise InvalidError("auto-resume needs a pause that keeps memory")
-    return replace(spec, network=_checked_network(spec.network))
-
-
-def _checked_network(network: Network) -> Network:
-    cidrs = network.allow_cidrs + network.deny_cidrs
-    rules = len(network.allow_hosts) + len(cidrs)
-    check_range("the number of network rules", rules, 0, MAX_NETWORK_RULES)
-    for cidr in cidrs:
-        try:
-            ipaddress.ip_network(cidr, strict=False)
-        except ValueError:
-            raise InvalidError(f"{cidr[:100]!r} is not an address or a CIDR range") from None
-    hosts = dict.fromkeys(map(host_pattern, network.allow_hosts))
-    return replace(network, allow_hosts=tuple(hosts))
+    return replace(spec, network=checked_network(spec.network))
 
 
 def _check_size(what: str, entries: Mapping[str, str], limit: int) -> None:

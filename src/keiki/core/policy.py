@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
 
-from keiki.core.limits import host_pattern
 from keiki.core.records import Network
 from keiki.engine.interface import Resources
 from keiki.errors import ForbiddenError
+from keiki.network.policy import host_pattern
 
 
 class Operation(StrEnum):
@@ -56,7 +56,8 @@ class Policy(BaseModel):
                 f"{resources.memory_mib} MiB of memory exceed "
                 f"this key's limit of {self.max_memory_mib} MiB"
             )
-        if (network.full_egress or network.allow_cidrs) and not self.net_full_egress:
+        ranges = network.full_egress or network.allow_cidrs or network.dns_servers
+        if ranges and not self.net_full_egress:
             found.append("egress to address ranges needs net_full_egress, which this key lacks")
         if self.net_allow_max is not None:
             found += [
@@ -107,6 +108,8 @@ class Principal:
         return min(seconds or self.policy.max_timeout_s, self.policy.max_timeout_s)
 
     def settle_network(self, network: Network) -> Network:
+        if self.policy and self.policy.net_allow_max is not None:
+            network = replace(network, deep_wildcards=False)  # As the key's own patterns mean it.
         if network.full_egress is not None:
             return network
         return replace(network, full_egress=self.policy is None or self.policy.net_full_egress)

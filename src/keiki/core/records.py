@@ -7,23 +7,13 @@ from typing import Generic, Literal, TypeVar
 from keiki.core.agent import ServiceSpec
 from keiki.core.states import State
 from keiki.engine.interface import Resources
+from keiki.network import Network as Network
 from keiki.network import PortMapping
 
 T = TypeVar("T")
 
 BASE = "base"
 DEFAULT_TAG = "default"
-
-
-@dataclass(frozen=True)
-class Network:
-    """What a sandbox may reach. Checked against the key's policy, kept and inherited."""
-
-    full_egress: bool | None = False
-    """None asks for it if the key may have it. A sandbox's own record never holds None."""
-    allow_hosts: tuple[str, ...] = ()
-    allow_cidrs: tuple[str, ...] = ()
-    deny_cidrs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """What the daemon decides for the core."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from keiki.network import Perimeter
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,10 @@ class Settings:
     """A caller with no key acts for the default team. The daemon allows it on loopback only."""
     publish_host: str = "127.0.0.1"
     """Where a published port with no `host_ip` binds: the address that the daemon listens on."""
+    perimeter: Perimeter = field(default_factory=Perimeter)
+    """What sandboxes may reach at most, and what the daemon may dial for a client."""
+    trusted_certificates: str = ""
+    """Authorities, in PEM, that every sandbox trusts besides its image's."""
     sample_seconds: float = 5.0
 
 

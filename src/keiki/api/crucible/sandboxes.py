@@ -13,9 +13,9 @@ from keiki.api.crucible.fields import GUEST_WORKDIR, Environment, Timeout, posit
 from keiki.api.crucible.service import ServiceSpec
 from keiki.api.crucible.unsupported import not_yet
 from keiki.core import Operation, Sandbox, SandboxSpec
-from keiki.core.limits import host_pattern
 from keiki.core.records import BASE
 from keiki.errors import InvalidError
+from keiki.network.policy import host_pattern
 
 routes = RouteTable()
 
