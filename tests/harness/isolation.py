@@ -50,6 +50,7 @@ class Isolation:
         for name in list(os.environ):
             if name.startswith(("E2B_", "CRUCIBLE_")) or name.lower().endswith("_proxy"):
                 del os.environ[name]
+        os.environ["KEIKI_CONFIG"] = os.devnull
         os.environ["KEIKI_DATA_DIR"] = str(self.scratch / "unused")
         os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(self.scratch / "hypothesis")
 

@@ -4,6 +4,7 @@ import sys
 
 from cyclopts import App
 
+from keiki.cli.config import apply_settings
 from keiki.errors import KeikiError
 
 _COMMANDS = {
@@ -17,7 +18,8 @@ _COMMANDS = {
 
 
 def main() -> None:
-    app = App(name="keiki", help="A sandbox server that forks running sandboxes.")
+    about = "A sandbox server that forks running sandboxes."
+    app = App(name="keiki", help=about, config=apply_settings)
     for name, (module, summary) in _COMMANDS.items():
         app.command(f"keiki.cli.{module}:{name}", name=name, help=summary)
     try:

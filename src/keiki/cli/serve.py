@@ -16,6 +16,7 @@ Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
 
 def serve(
     *,
+    config: Path | None = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
     host: str = "127.0.0.1",
     port: Port = 3000,
@@ -29,6 +30,8 @@ def serve(
 
     Parameters
     ----------
+    config
+        A TOML file that sets any of these flags, in place of /etc/keiki/keiki.toml.
     host
         The address that both listeners bind.
     port
