@@ -12,6 +12,7 @@ _COMMANDS = {
     "serve": ("serve", "Run the server."),
     "env": ("env", "Print the export lines that point clients at the running server."),
     "doctor": ("doctor", "Check that this host can run and fork sandboxes."),
+    "bench": ("bench", "Time forks and everything else, beside their baselines."),
     "keys": ("access", "Manage API keys."),
     "teams": ("access", "Manage teams."),
 }

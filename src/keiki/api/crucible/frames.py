@@ -8,11 +8,11 @@ from keiki.errors import InvalidError
 STDOUT, STDERR, EXIT, STDIN, STDIN_CLOSE = range(1, 6)
 MAX_PAYLOAD = 65536
 
-_HEADER = struct.Struct(">BxxxI")
+HEADER = struct.Struct(">BxxxI")
 
 
 def frame(kind: int, payload: bytes) -> bytes:
-    return _HEADER.pack(kind, len(payload)) + payload
+    return HEADER.pack(kind, len(payload)) + payload
 
 
 class FrameParser:
@@ -25,13 +25,13 @@ class FrameParser:
         """Yield each frame's type and payload. Raises InvalidError at an oversized header."""
         buffer = self._buffer
         buffer += data
-        while len(buffer) >= _HEADER.size:
-            kind, size = _HEADER.unpack_from(buffer)
+        while len(buffer) >= HEADER.size:
+            kind, size = HEADER.unpack_from(buffer)
             if size > MAX_PAYLOAD:
                 raise InvalidError(f"a frame of {size} bytes is over the limit of {MAX_PAYLOAD}")
-            end = _HEADER.size + size
+            end = HEADER.size + size
             if len(buffer) < end:
                 return
-            payload = bytes(buffer[_HEADER.size : end])
+            payload = bytes(buffer[HEADER.size : end])
             del buffer[:end]  # A bytearray drops its head without moving the rest.
             yield kind, payload

@@ -27,7 +27,7 @@ def open_socket(
 async def prepare(pid: int, wiring: Wiring | None) -> None:
     with linux.opened(f"/proc/{pid}/ns/net", os.O_RDONLY) as namespace:
         with linux.entered(namespace, linux.CLONE_NEWNET):
-            _raise_loopback()
+            raise_loopback()
         if wiring:
             await wiring(namespace)
 
@@ -40,10 +40,10 @@ def private() -> Iterator[None]:
         linux.entered(home, linux.CLONE_NEWNET),
     ):
         linux.unshare(linux.CLONE_NEWNET)
-        _raise_loopback()
+        raise_loopback()
         yield
 
 
-def _raise_loopback() -> None:
+def raise_loopback() -> None:
     with socket.socket(type=socket.SOCK_DGRAM) as control:
         fcntl.ioctl(control, _SET_FLAGS, _LOOPBACK_UP)
