@@ -32,14 +32,15 @@ def test_every_form_of_upload_round_trips(sandbox):
         assert sandbox.files.read("~/a/b/data", format="bytes", gzip=True) == data
 
 
-def test_a_gigabyte_round_trips_in_flat_memory(server, sandbox):
+@pytest.mark.parametrize("mebibytes", [128, pytest.param(1024, marks=pytest.mark.heavy)])
+def test_a_large_file_round_trips_in_flat_memory(server, sandbox, mebibytes):
     block = random.Random(0).randbytes(MIB)
     sent, received = hashlib.sha1(), hashlib.sha1()
     baseline = resident_bytes(server)
     peaks = []
 
     def blocks():
-        for number in range(1024):
+        for number in range(mebibytes):
             chunk = number.to_bytes(4) + block[4:]
             sent.update(chunk)
             peaks.append(resident_bytes(server))

@@ -121,12 +121,12 @@ def test_a_timeout_may_pause_and_only_traffic_with_the_token_wakes(server):
 
 def test_retention_dates_a_paused_sandbox(sandbox):
     sandbox.set_paused_retention(3600)
-    assert sandbox.get_info().expires_at is None
+    assert sandbox.get_info().paused_expires_at is None
     sandbox.pause()
-    left = sandbox.get_info().expires_at - datetime.now(UTC)
+    left = sandbox.get_info().paused_expires_at - datetime.now(UTC)
     assert timedelta(minutes=50) < left <= timedelta(hours=1)
     sandbox.set_paused_retention(None)
-    assert sandbox.get_info().expires_at is None
+    assert sandbox.get_info().paused_expires_at is None
 
 
 def test_expiry_fails_a_running_command_and_the_log_says_why(server, sandbox):

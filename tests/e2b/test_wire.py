@@ -8,8 +8,8 @@ from e2b.sandbox.signature import get_signature
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keiki.api.common.body import inflated
 from keiki.api.e2b.envd.framing import END_OF_STREAM, frame, read_frames
-from keiki.api.e2b.envd.inflate import inflated
 from keiki.api.e2b.envd.signatures import Grant
 from keiki.errors import InvalidError
 

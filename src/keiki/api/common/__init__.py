@@ -1,5 +1,6 @@
 """The plumbing that both dialects share."""
 
+from keiki.api.common.body import body_chunks, content_encoding
 from keiki.api.common.dialect import Dialect, bearer_token, json_response
 from keiki.api.common.guard import refuse_foreign
 from keiki.api.common.inputs import MAX_JSON_BYTES, parse_json, parse_text, read_json
@@ -18,6 +19,8 @@ __all__ = [
     "RouteTable",
     "StatusError",
     "bearer_token",
+    "body_chunks",
+    "content_encoding",
     "json_response",
     "make_listener",
     "parse_json",

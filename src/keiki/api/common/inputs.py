@@ -9,6 +9,7 @@ from aiohttp import web
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
+from keiki.api.common.body import body_chunks
 from keiki.errors import InvalidError
 
 T = TypeVar("T")
@@ -26,10 +27,12 @@ async def read_json(
     chunks = []
     size = 0
     if (request.content_length or 0) <= limit:
-        while size <= limit and (chunk := await request.content.readany()):
+        async for chunk in body_chunks(request):
             chunks.append(chunk)
             size += len(chunk)
-        if size <= limit:
+            if size > limit:
+                break
+        else:
             return parse_json(b"".join(chunks), adapter)
     raise InvalidError(f"the request body is larger than the limit of {limit} bytes")
 

@@ -23,6 +23,8 @@ _CONNECTION_SETTINGS = {
     "handler_cancellation": True,
     # E2B's clients keep idle connections for 300 s and do not replay a dropped request.
     "keepalive_timeout": 620,
+    # Handlers decode with `body_chunks`, and a body on its way to a guest's port stays as it is.
+    "auto_decompress": False,
 }
 
 

@@ -8,10 +8,9 @@ from typing import Literal
 from aiohttp import BodyPartReader, web
 from pydantic import BaseModel, Field
 
-from keiki.api.common import Access, RouteTable
+from keiki.api.common import Access, RouteTable, body_chunks, content_encoding
 from keiki.api.e2b.envd import errors
 from keiki.api.e2b.envd.access import FileQuery, Visit, by_token, by_token_or_signature
-from keiki.api.e2b.envd.inflate import inflated
 from keiki.core.agent import Entry
 from keiki.errors import InvalidError
 
@@ -49,9 +48,6 @@ async def upload_files(visit: Visit, query: FileQuery) -> list[Written]:
     X-Metadata-<key> headers become the files' metadata. A file is written whole or not at all.
     """
     request = visit.request
-    encoding = request.headers.get("Content-Encoding", "identity").lower()
-    if encoding != "identity" and (encoding, request.content_type) != ("gzip", _RAW):
-        raise InvalidError(f"the only Content-Encoding accepted is gzip, and only for {_RAW}")
     metadata = _metadata(request)
 
     async def write(path: str, data: AsyncIterable[bytes]) -> Written:
@@ -61,10 +57,11 @@ async def upload_files(visit: Visit, query: FileQuery) -> list[Written]:
     if request.content_type == _RAW:
         if not query.path:
             raise InvalidError("an upload of raw bytes needs the path parameter")
-        body = request.content.iter_any()
-        return [await write(query.path, inflated(body) if encoding == "gzip" else body)]
+        return [await write(query.path, body_chunks(request))]
     if request.content_type != "multipart/form-data":
         raise InvalidError(f"the Content-Type of an upload must be multipart/form-data or {_RAW}")
+    if content_encoding(request) != "identity":
+        raise InvalidError(f"an upload with a Content-Encoding must be sent as {_RAW}")
     written: dict[str, Written] = {}
     async for filename, part in _file_parts(request):
         path = query.path or filename

@@ -1,13 +1,29 @@
-"""Streaming gunzip. aiohttp's own takes a stream that was cut short for a whole one."""
+"""A request's body, decoded here because aiohttp takes a cut gzip stream for a whole one."""
 
 import asyncio
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator
 
+from aiohttp import web
+
 from keiki.errors import InvalidError
 
 _GZIP = 16 + zlib.MAX_WBITS
 _PIECE_BYTES = 256 << 10
+
+
+def content_encoding(request: web.Request) -> str:
+    return request.headers.get("Content-Encoding", "").lower() or "identity"
+
+
+def body_chunks(request: web.Request) -> AsyncIterator[bytes]:
+    match content_encoding(request):
+        case "identity":
+            return request.content.iter_any()
+        case "gzip":
+            return inflated(request.content.iter_any())
+        case other:
+            raise InvalidError(f"the Content-Encoding must be gzip or identity, not {other!a:.40}")
 
 
 async def inflated(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
