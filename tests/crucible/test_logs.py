@@ -22,7 +22,7 @@ def service_text(crucible, sandbox_id):
 def test_commands_are_logged_and_the_log_outlives_the_sandbox(crucible):
     sandbox_id = crucible.create()["id"]
     crucible.exec(sandbox_id, "echo", "héllo")
-    first = [("event", "exec: echo héllo"), ("stdout", "héllo\n"), ("event", "exit 0")]
+    first = [("event", "exec: echo 'héllo'"), ("stdout", "héllo\n"), ("event", "exit 0")]
     assert lines(crucible, sandbox_id, source="exec") == first
     cursor = read(crucible, sandbox_id)["next_offset"]
     assert read(crucible, sandbox_id, since=cursor) == {"records": [], "next_offset": cursor}
@@ -35,7 +35,7 @@ def test_commands_are_logged_and_the_log_outlives_the_sandbox(crucible):
 
 
 def test_without_a_cursor_only_the_tail_is_read(crucible, box):
-    shell(crucible, box, r"seq 100000; printf '\377'")
+    crucible.exec(box, "sh", "-c", r"seq 100000; printf '\377'")
     text = "".join(text for _, text in lines(crucible, box))
     assert text.endswith("100000\n\ufffdexit 0")
     assert len(text) <= 2 * 65536

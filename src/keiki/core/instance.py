@@ -125,4 +125,5 @@ class Instance:
             snapshot_id=sandbox.source_snapshot_id,
             index=sandbox.index,
             generation=sandbox.generation,
+            memory_mib=sandbox.resources.memory_mib,
         )

@@ -47,7 +47,7 @@ class Sandbox:
     time_left: float | None = None
     """While paused, how long it still had to run."""
     service_log_seq: int | None = None
-    """How far its service's output has been logged. None if it is not."""
+    """How far its service's output has been logged. None until it has a service."""
     tokens: dict[str, str] = field(default_factory=dict, repr=False)
     """Access tokens by key ID."""
     cause: str | None = None

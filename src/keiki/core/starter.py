@@ -42,7 +42,6 @@ def created(caller: Principal, snapshot: Snapshot, spec: SandboxSpec) -> Sandbox
         lifecycle=spec.lifecycle,
         network=caller.settle_network(spec.network),
         profile=spec.profile,
-        service_log_seq=0 if spec.service else None,
     )
 
 

@@ -102,7 +102,7 @@ class Supervisor:
         self.expire_at(instance, None if timeout is None else sandbox.started_at + timeout)
         instance.log.event(event)
         self.record(instance)
-        if instance.guest and sandbox.service_log_seq is not None:
+        if instance.guest:
             self._tasks.spawn(self._log_service(instance, instance.guest[1]))
 
     async def _watch(self, instance: Instance, machine: Machine) -> None:
@@ -116,8 +116,11 @@ class Supervisor:
     async def _log_service(self, instance: Instance, agent: Agent) -> None:
         sandbox = instance.sandbox
         with suppress(KeikiError):  # Closing the agent ends this.
+            first_seq = await agent.wait_for_service()
+            if sandbox.service_log_seq is None:
+                sandbox.service_log_seq = first_seq
             while True:
-                logs = await agent.service_logs(sandbox.service_log_seq or 0, 1 << 20, wait=True)
+                logs = await agent.service_logs(sandbox.service_log_seq, 1 << 20, wait=True)
                 for record in logs.records:
                     instance.log.append("service", record.channel, record.data)
                 sandbox.service_log_seq = logs.next_seq

@@ -44,7 +44,7 @@ class Sandbox:
         workdir: str | None,
         memory_bytes: int | None,
         **_from_newer_daemons: object,
-    ) -> object:
+    ) -> dict[str, object]:
         self._env, self._user, self._workdir = env, user, workdir
         self.memory_bytes = memory_bytes
         previous, self._id = self._id, identity["sandbox_id"]

@@ -22,6 +22,8 @@ from keiki.guest.watch import Watchers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from keiki.guest.session import Call, Operation
 
 
@@ -35,8 +37,12 @@ def _operations() -> dict[str, Operation]:
     watchers = Watchers(sandbox)
     files = Files(sandbox, watchers)
     service = Service(sandbox)
+
+    async def adopt(call: Call, **arguments: Any) -> object:
+        return await sandbox.adopt(call, **arguments) | {"service_seq": service.next_seq}
+
     return {
-        "adopt": sandbox.adopt,
+        "adopt": adopt,
         "ping": _ping,
         "process.start": processes.start,
         "process.attach": processes.attach,

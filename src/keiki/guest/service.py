@@ -101,6 +101,10 @@ class Service:
             "last_exit_at_ms": None,
         }
 
+    @property
+    def next_seq(self) -> int | None:
+        return self._log.next_seq if self._spec else None
+
     async def configure(self, call: Call, spec: dict[str, Any]) -> object:
         if not spec["argv"] or not spec["argv"][0]:
             raise Refusal("invalid", "The service's command is empty")

@@ -69,6 +69,8 @@ class Agent:
         self._observer = observer
         self._observations: dict[int, Observation] = {}
         self._input_turns: WeakValueDictionary[Selector, asyncio.Lock] = WeakValueDictionary()
+        self._has_service = asyncio.Event()
+        self._first_service_seq = 0
 
     async def adopt(self, identity: Identity) -> int:
         """Take over the agent, and return its protocol version.
@@ -104,6 +106,9 @@ class Agent:
             raise error
         for problem in adopted.problems:
             log.info("Sandbox %s: %.200r", identity.sandbox_id, problem)
+        if adopted.service_seq is not None:
+            self._first_service_seq = adopted.service_seq
+            self._has_service.set()
         return adopted.version
 
     def detached(self) -> AbstractAsyncContextManager[None]:
@@ -274,7 +279,15 @@ class Agent:
     async def configure_service(self, spec: ServiceSpec) -> ServiceStatus:
         """Set the spec. An active service is relaunched, and any other is left stopped."""
         fields = vars(spec) | {"argv": list(spec.argv), "env": dict(spec.env)}
-        return await self._call("service.configure", replies.SERVICE_STATUS, spec=fields)
+        status = await self._call("service.configure", replies.SERVICE_STATUS, spec=fields)
+        self._has_service.set()
+        return status
+
+    async def wait_for_service(self) -> int:
+        """Wait until there is a service. Returns the first log record that was not inherited."""
+        async with self._connection.until_closed():
+            await self._has_service.wait()
+        return self._first_service_seq
 
     async def service_status(self) -> ServiceStatus:
         return await self._call("service.status", replies.SERVICE_STATUS)

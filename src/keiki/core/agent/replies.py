@@ -45,6 +45,8 @@ def refusal(code: str, message: str) -> KeikiError:
 class Adopted:
     version: int
     problems: Annotated[list[str], Field(max_length=16)]
+    service_seq: Count | None
+    """Where the service's log stands, if there is a service."""
 
 
 @dataclass

@@ -4,7 +4,6 @@ import ctypes
 import fcntl
 import os
 import struct
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,7 +44,6 @@ _SYS_OPEN_TREE, _SYS_MOVE_MOUNT, _SYS_PIDFD_GETFD, _SYS_MOUNT_SETATTR = 428, 429
 _NAMESPACE_NAMES = {CLONE_NEWNS: "mnt", CLONE_NEWNET: "net", CLONE_NEWUTS: "uts"}
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_thread = threading.local()
 _Argument = int | str | bytes | Path | None | ctypes.Array[ctypes.c_char]
 
 
@@ -85,9 +83,8 @@ def entered(fd: int, kind: int) -> Iterator[None]:
 
     Enter a mount namespace on a worker thread only, and import nothing while there.
     """
-    if kind == CLONE_NEWNS and not hasattr(_thread, "has_own_root"):
-        unshare(CLONE_FS)
-        _thread.has_own_root = True
+    if kind == CLONE_NEWNS:
+        unshare(CLONE_FS)  # Every time: a thread that this one has started shares it again.
     home = open_namespace(kind)
     try:
         setns(fd, kind)
