@@ -40,7 +40,7 @@ class SandboxSpec:
     memory_mib: int | None = None
     min_disk_mib: int = 0
     lifecycle: Lifecycle = Lifecycle()
-    network: Network = Network()
+    network: Network = field(default_factory=Network)
     publish: tuple[PortMapping, ...] = ()
     service: ServiceSpec | None = None
     """Started before the reply. Its output goes to the sandbox's log."""
