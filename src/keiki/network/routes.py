@@ -13,7 +13,7 @@ UNICAST, LOCAL, BROADCAST, ANYCAST, UNREACHABLE = 1, 2, 3, 4, 7
 
 _NEW_LINK, _DELETE_LINK, _GET_LINK, _SET_LINK = 16, 17, 18, 19
 _NEW_ADDRESS, _NEW_ROUTE, _GET_ROUTE, _NEW_NEIGHBOUR = 20, 24, 26, 28
-_MAC, _NAME, _MTU, _LINK_INFO, _FAMILIES, _GROUP, _NAMESPACE = 1, 3, 4, 18, 26, 27, 28
+_MAC, _NAME, _LINK_INFO, _FAMILIES, _GROUP, _NAMESPACE = 1, 3, 18, 26, 27, 28
 _TX_QUEUES, _RX_QUEUES = 31, 32
 _DESTINATION, _OUTPUT, _GATEWAY = 1, 4, 5
 _UP = 0x1
@@ -36,13 +36,12 @@ class End:
     namespace: int | None = None
     """A descriptor. Made in its place, an end need not be moved, which takes milliseconds."""
 
-    def pack(self, mtu: int, flags: int) -> bytes:
+    def pack(self, flags: int) -> bytes:
         return b"".join(
             (
                 _LINK.pack(self.index, flags, flags),
                 attribute(_NAME, self.name),
                 attribute(_MAC, self.mac),
-                attribute(_MTU, mtu),
                 attribute(_GROUP, self.group),
                 attribute(_TX_QUEUES, 1),
                 attribute(_RX_QUEUES, 1),
@@ -58,10 +57,10 @@ class Route:
     link: int
 
 
-def add_pair(near: End, far: End, mtu: int) -> bytes:
+def add_pair(near: End, far: End) -> bytes:
     """The kernel lets only the near end start up."""
-    info = nested(_LINK_INFO, attribute(1, "veth"), nested(2, attribute(1, far.pack(mtu, 0))))
-    return message(_NEW_LINK, CREATE, near.pack(mtu, _UP), info)
+    info = nested(_LINK_INFO, attribute(1, "veth"), nested(2, attribute(1, far.pack(0))))
+    return message(_NEW_LINK, CREATE, near.pack(_UP), info)
 
 
 def delete_link(index: int) -> bytes:
@@ -127,12 +126,6 @@ def all_routes(sock: socket.socket) -> list[Route]:
             Route(destination, head[7], struct.unpack("I", fields.get(_OUTPUT, bytes(4)))[0])
         )
     return found
-
-
-def mtu_of(sock: socket.socket, index: int) -> int:
-    (body,) = netlink.call(sock, await_carrier(index))
-    mtu: int = struct.unpack("I", netlink.attributes(body[_LINK.size :])[_MTU])[0]
-    return mtu
 
 
 def is_local(address: IPv4Address | IPv6Address) -> bool:
