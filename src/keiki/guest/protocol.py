@@ -108,9 +108,11 @@ class Outbox:
 
     def __init__(self) -> None:
         self._buffers: list[bytes | memoryview] = []
+        self.size = 0
 
     def put(self, kind: int, number: int, head: bytes = b"", body: bytes = b"") -> None:
         self._buffers.append(HEADER.pack(kind, number, len(head), len(body)) + head)
+        self.size += HEADER.size + len(head) + len(body)
         if body:
             self._buffers.append(body)
 
@@ -122,6 +124,7 @@ class Outbox:
                 sent = connection.sendmsg(buffers[:64], (), MSG_NOSIGNAL)
             except BlockingIOError:
                 return False
+            self.size -= sent
             whole = 0
             while whole < len(buffers) and sent >= len(buffers[whole]):
                 sent -= len(buffers[whole])

@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 SMALL_HEAD = 64 << 10
 _MAX_OPEN_CALLS = 16384
 _MAX_ABANDONED_BYTES = 64 << 20
+_MAX_FRAMING_BYTES = 8 << 20
+"""What may be queued besides the open calls themselves: their headers, and CLOSE frames."""
 _CHECKS_PER_DEADLINE = 4
 _RETRY_CONNECT = 0.02
 
@@ -99,6 +101,7 @@ class Connection:
         self._disconnected = asyncio.Event()
         self._calls: dict[int, Call] = {}
         self._last_number = 0
+        self._open_bytes = 0
         self._abandoned_bytes = 0
         self._watchdog: asyncio.TimerHandle | None = None
         self._retry: asyncio.TimerHandle | None = None
@@ -123,6 +126,7 @@ class Connection:
         head = _encode([operation, arguments])
         self._last_number = number = self._last_number + 1
         self._calls[number] = call = Call(self, number, len(head) + len(body), head_limit)
+        self._open_bytes += call.size
         if extra_time < math.inf:
             call.checks_left = (1 + max(extra_time, 0) / self.patience) * _CHECKS_PER_DEADLINE
             self._arm_watchdog()
@@ -312,9 +316,14 @@ class Connection:
         elif kind != protocol.REPLY:
             raise ProtocolError(f"a frame has the unknown kind {kind}")
         call = self._calls.pop(number)
+        self._open_bytes -= call.size
         if call.abandoned:
             self._abandoned_bytes -= call.size
         call.settle(outcome, body)
+        # Answers make room for more calls, so guessing them would queue a whole upload here.
+        queued = self._outbox.size + (self._held.size if self._held else 0)
+        if queued > self._open_bytes + _MAX_FRAMING_BYTES:
+            raise ProtocolError("it answers calls that it has not read")
 
     def _arm_watchdog(self) -> None:
         if self._watchdog is None:
