@@ -57,7 +57,9 @@ def temporary_server():
     with tempfile.TemporaryDirectory(prefix="keiki-demo-", dir="/var/tmp") as folder:
         flags = ("--data-dir", folder, "--port=0", "--crucible-port=0", "--log-level=warning")
         # In a session of its own, it sees Ctrl-C only as the orderly stop below.
-        server = subprocess.Popen([*KEIKI, "serve", *flags], start_new_session=True)
+        server = subprocess.Popen(
+            [*KEIKI, "serve", "--on-stop=kill", *flags], start_new_session=True
+        )
         try:
             env = [*KEIKI, "env", "--data-dir", folder]
             while (done := subprocess.run(env, capture_output=True, text=True)).returncode:

@@ -75,8 +75,8 @@ def _server_factory(config):
     for server in servers:
         assert not server.running or server.stop() == 0, server.log[-LOG_TAIL:]
         del config.stash[LOGS][server]
-        if server.process.returncode == 0:  # Otherwise the janitor needs it.
-            shutil.rmtree(server.data_dir)
+        if server.process.returncode == 0 and "--on-stop" not in server.flags:
+            shutil.rmtree(server.data_dir)  # Otherwise the janitor needs it.
 
 
 @pytest.fixture

@@ -93,7 +93,7 @@ async def test_two_cores_cannot_share_a_data_folder(host, user):
     assert await user.shell(await user.new(), "echo fine") == "fine"
 
 
-def test_a_crash_keeps_an_acknowledged_pause_and_names_itself(start_server):
+def test_a_crash_keeps_an_acknowledged_pause_and_create(start_server):
     server = start_server()
 
     def create():
@@ -104,5 +104,5 @@ def test_a_crash_keeps_an_acknowledged_pause_and_names_itself(start_server):
     server.stop(signal.SIGKILL)
     server.start()
     assert server.api.post(f"/v2/sandboxes/{paused}/connect", json={}).status_code == 201
-    assert server.api.get(f"/sandboxes/{running}").status_code == 404
-    wait_until(lambda: "server crashed" in server.api.get(f"/sandboxes/{running}/logs").text)
+    assert server.api.get(f"/sandboxes/{running}").status_code == 200
+    wait_until(lambda: "adopted" in server.api.get(f"/sandboxes/{running}/logs").text)

@@ -51,6 +51,7 @@ class Isolation:
             if name.startswith(("E2B_", "CRUCIBLE_")) or name.lower().endswith("_proxy"):
                 del os.environ[name]
         os.environ["KEIKI_CONFIG"] = os.devnull
+        os.environ["KEIKI_ON_STOP"] = "kill"  # Tests that leave sandboxes running say so by flag.
         os.environ["KEIKI_DATA_DIR"] = str(self.scratch / "unused")
         os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(self.scratch / "hypothesis")
 

@@ -20,9 +20,10 @@ DEFAULT_FILE = Path("/etc/keiki/keiki.toml")
 def apply_settings(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
     """Fill in what the command line left out. Commands other than `serve` take the data folder."""
     serving = commands == ("serve",)
+    flags = {name for argument in arguments for name in argument.names}
     if serving:
         Env("KEIKI_", command=False)(app, commands, arguments)
-    elif "--data-dir" not in arguments or arguments["--data-dir"].tokens:
+    elif "--data-dir" not in flags or arguments["--data-dir"].tokens:
         return
     given = arguments["--config"].tokens if serving else []
     named = given[0].value if given else os.environ.get("KEIKI_CONFIG")
@@ -33,7 +34,7 @@ def apply_settings(app: App, commands: tuple[str, ...], arguments: ArgumentColle
     if not serving:
         settings = {name: value for name, value in settings.items() if name == "data-dir"}
     for name in settings:
-        if name == "config" or f"--{name}" not in arguments:
+        if name == "config" or f"--{name}" not in flags:
             raise InvalidError(
                 f"{file} has the unknown setting {name.replace('-', '_')!r}.",
                 hint="The settings are the flags of `keiki serve --help`, such as max_sandboxes.",

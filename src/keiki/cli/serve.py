@@ -24,6 +24,7 @@ def serve(
     max_sandboxes: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 4096,
     no_auth: Annotated[bool, Parameter(negative=())] = False,
     allow_private: Annotated[tuple[str, ...], Parameter(negative=())] = (),
+    on_stop: Literal["keep", "pause", "kill"] = "keep",
     log_level: Literal["debug", "info", "warning", "error"] = "info",
 ) -> None:
     """Run the server until SIGTERM or SIGINT, running `keiki setup` first if it is needed.
@@ -44,6 +45,8 @@ def serve(
         Accept requests that have no key. On a loopback address only.
     allow_private
         A private host, address or range to open to sandboxes, such as a mirror. Repeat it for more.
+    on_stop
+        What becomes of running sandboxes when the server stops. The next one adopts those kept.
     log_level
         The least severe messages to write to standard error.
     """
@@ -68,6 +71,7 @@ def serve(
 
         settings = Settings(
             max_sandboxes=max_sandboxes,
+            on_stop=on_stop,
             no_auth=no_auth,
             publish_host=ip,
             perimeter=Perimeter(allow_private),

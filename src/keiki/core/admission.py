@@ -57,9 +57,13 @@ class Admission:
                 f"The server has reached its limit of {self._max_sandboxes} running sandboxes",
                 hint="Kill or pause a sandbox, or raise --max-sandboxes.",
             )
+        self.enter(sandbox)
+
+    def enter(self, sandbox: Sandbox) -> None:
+        """Take a place whether or not there is room."""
         self._running.add(sandbox)
-        self._running_by_team[team.id] += 1
-        self._memory_by_team[team.id] += sandbox.resources.memory_mib
+        self._running_by_team[sandbox.team_id] += 1
+        self._memory_by_team[sandbox.team_id] += sandbox.resources.memory_mib
 
     def leave(self, sandbox: Sandbox) -> None:
         """Safe to repeat."""

@@ -59,7 +59,7 @@ class Core:
         self._gate = Gate(access, no_auth=settings.no_auth)
         self._admission = Admission(settings.max_sandboxes, self._resident_mib)
         self._supervisor = Supervisor(engine, settings, self._admission, journal, tasks)
-        self._starter = starter.Starter(self._supervisor, self._admission)
+        self._starter = starter.Starter(self._supervisor, self._admission, journal)
         self._snapshots = Snapshots(journal, tasks)
         self._idempotency = Idempotency()
 
@@ -88,7 +88,12 @@ class Core:
             stack.push_async_callback(core._supervisor.close)
             await startup.ensure_base(engine, base, core._snapshots)
             stack.callback(tasks.spawn(core._supervisor.keep_sampling()).cancel)
+            core._supervisor.on_stop = settings.on_stop
             yield core
+
+    async def flush(self) -> None:
+        """Call before a reply, so that what it says still holds if the daemon dies."""
+        await self._journal.flush()
 
     # Callers
 
@@ -104,7 +109,7 @@ class Core:
         if caller.key_id not in sandbox.tokens:
             sandbox.tokens[caller.key_id] = new_token()
             instance = self._supervisor.instances.get(sandbox.id)
-            if instance and instance.saved:
+            if instance:
                 self._supervisor.record(instance)
         return sandbox.tokens[caller.key_id]
 
@@ -283,8 +288,8 @@ class Core:
         sandbox.lifecycle = replace(sandbox.lifecycle, paused_retention=seconds)
         if instance.state is State.PAUSED:
             self._supervisor.restart_retention(instance)
-            self._supervisor.record(instance)
-            await self._journal.commit()
+        self._supervisor.record(instance)
+        await self._journal.commit()
 
     async def pause(self, caller: Principal, sandbox_id: str, *, memory: bool = True) -> None:
         """Return once it is stored and holds no process. Raises StateError unless running."""

@@ -39,6 +39,10 @@ class Instance:
         """Who waits for the next capture, with memory and without."""
         self.transition: asyncio.Task[None] | None = None
         """The latest pause, resume or kill."""
+        self.watcher: asyncio.Task[None] | None = None
+        """Waits for the machine's end."""
+        self.left = False
+        """It runs on, for the next daemon to adopt."""
         self.failed_auto_pauses = 0
         self._timer: asyncio.TimerHandle | None = None
         metrics.SANDBOXES[sandbox.state].inc()

@@ -34,14 +34,15 @@ class Journal:
         self._tasks = tasks
         self._thread = ThreadPoolExecutor(1, "keiki-store")
         self._writing = asyncio.Lock()
+        self._writing_sandboxes = False
         self._batch = Batch()
         self._logs: dict[str, deque[Row]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def put_sandbox(self, sandbox: Sandbox, checkpoint_id: str | None = None) -> None:
-        """Only a paused sandbox outlives the daemon, so only its whole record is written."""
+        """With a checkpoint it is paused, and otherwise it is found by its `trace`."""
         state = State.PAUSED if checkpoint_id else State.RUNNING
-        record = SANDBOX_JSON.dump_json(sandbox).decode() if checkpoint_id else None
+        record = SANDBOX_JSON.dump_json(sandbox).decode()
         self._put_sandbox(sandbox.id, sandbox.team_id, state, None, checkpoint_id, record)
 
     def put_ended(self, sandbox_id: str, team_id: str, cause: str) -> None:
@@ -76,6 +77,11 @@ class Journal:
         """Return once all changes so far would survive a host crash. Raises HostError."""
         self._batch.durable = True
         await self._tasks.finish(self._write())
+
+    async def flush(self) -> None:
+        """Return once all changes to sandboxes would survive the daemon. It waits for no disk."""
+        if self._batch.sandboxes or self._writing_sandboxes:
+            await self._tasks.finish(self._write_or_warn())
 
     async def read_log(self, sandbox_id: str, after: int) -> Sequence[Row]:
         if sandbox_id in self._logs:
@@ -133,6 +139,7 @@ class Journal:
                     batch.log_floors[sandbox_id] = floor
             if not batch:
                 return
+            self._writing_sandboxes = bool(batch.sandboxes)
             try:
                 await self._in_thread(lambda: self._tables.apply(batch))
             except HostError:
@@ -141,6 +148,8 @@ class Journal:
                 self._batch.snapshots = batch.snapshots | self._batch.snapshots
                 self._batch.durable |= batch.durable
                 raise
+            finally:
+                self._writing_sandboxes = False
 
     async def _in_thread(self, call: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, call)

@@ -50,6 +50,8 @@ class Sandbox:
     """How far its service's output has been logged. None until it has a service."""
     tokens: dict[str, str] = field(default_factory=dict, repr=False)
     """Access tokens by key ID."""
+    trace: str = field(default="", repr=False)
+    """How the engine finds its latest machine after a restart."""
     cause: str | None = None
     """Why it ended, from the moment that its kill begins."""
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from keiki.network import Perimeter
 
@@ -18,6 +19,8 @@ class Settings:
     """What sandboxes may reach at most, and what the daemon may dial for a client."""
     trusted_certificates: str = ""
     """Authorities, in PEM, that every sandbox trusts besides its image's."""
+    on_stop: Literal["keep", "pause", "kill"] = "kill"
+    """What becomes of running sandboxes when the core closes."""
     sample_seconds: float = 5.0
 
 

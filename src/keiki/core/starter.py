@@ -9,8 +9,9 @@ from dataclasses import replace
 from keiki.core.admission import Admission
 from keiki.core.agent import ServiceSpec
 from keiki.core.held import Held
-from keiki.core.ids import new_id
+from keiki.core.ids import new_id, new_token
 from keiki.core.instance import Instance
+from keiki.core.journal import Journal
 from keiki.core.policy import Principal
 from keiki.core.records import Lifecycle, SandboxSpec, Snapshot
 from keiki.core.sandbox import Sandbox
@@ -91,7 +92,8 @@ def forked(caller: Principal, source: Sandbox, index: int) -> Sandbox:
 class Starter:
     """Until the reply, new sandboxes are STARTING, and nobody can see or reach them."""
 
-    def __init__(self, supervisor: Supervisor, admission: Admission) -> None:
+    def __init__(self, supervisor: Supervisor, admission: Admission, journal: Journal) -> None:
+        self._journal = journal
         self._supervisor = supervisor
         self._admission = admission
 
@@ -119,6 +121,7 @@ class Starter:
                 failures.setdefault(instance.sandbox, cause)
             else:
                 self._deliver(instance, timeout)
+        await self._write_down(instances)
         return [failures.get(sandbox, sandbox) for sandbox in sandboxes]
 
     async def start_all(
@@ -145,6 +148,15 @@ class Starter:
             raise
         for instance in instances:
             self._deliver(instance, timeout)
+        await self._write_down(instances)
+
+    async def _write_down(self, instances: list[Instance]) -> None:
+        """In one transaction, so that a crash keeps all of them or none."""
+        try:
+            await self._journal.flush()
+        except asyncio.CancelledError as error:
+            self._abandon(instances, error)
+            raise
 
     def _admit(self, caller: Principal, sandboxes: Sequence[Sandbox]) -> dict[Sandbox, KeikiError]:
         self._admission.require_key_room(caller, len(sandboxes))
@@ -201,6 +213,7 @@ class Starter:
     def _deliver(self, instance: Instance, timeout: float | None) -> None:
         sandbox = instance.sandbox
         sandbox.created_at = time.time()
+        sandbox.tokens[sandbox.key_id] = new_token()  # Now, which saves the reply a second write.
         if sandbox.parent_id and not sandbox.source_snapshot_id:
             event = f"forked from sandbox {sandbox.parent_id}"
         else:

@@ -58,13 +58,18 @@ async def reloaded(
     """Keep the engine open, with all that the database knows put back."""
     sandbox_rows, snapshot_rows = tables.load()
     keep = {row["checkpoint_id"] for row in (*sandbox_rows, *snapshot_rows)} - {None}
-    reloader = _Reloader(await engine.open(keep), journal)
+    traces = [
+        SANDBOX_JSON.validate_json(row["record"]).trace
+        for row in sandbox_rows
+        if row["state"] == State.RUNNING
+    ]
+    reloader = _Reloader(engine, await engine.open(keep, traces), journal)
     try:
         for row in snapshot_rows:
             reloader.snapshot(row, snapshots)
         for row in sandbox_rows:
             reloader.sandbox(row, supervisor)
-        del sandbox_rows, snapshot_rows, reloader
+        del traces, sandbox_rows, snapshot_rows, reloader
         yield
     finally:
         await engine.close()
@@ -73,7 +78,10 @@ async def reloaded(
 class _Reloader:
     """Turns rows back into sandboxes and snapshots. Several rows may share one checkpoint."""
 
-    def __init__(self, checkpoints: dict[str, Checkpoint], journal: Journal) -> None:
+    def __init__(
+        self, engine: Engine, checkpoints: dict[str, Checkpoint], journal: Journal
+    ) -> None:
+        self._engine = engine
         self._checkpoints = checkpoints
         self._journal = journal
         self._held: dict[str, Held] = {}
@@ -98,11 +106,26 @@ class _Reloader:
         if row["state"] == State.ENDED:
             supervisor.history.keep(log)
             return
+        cause = "what its pause kept is missing from the data folder"
+        if row["state"] == State.RUNNING:
+            sandbox = SANDBOX_JSON.validate_json(row["record"])
+            fate = self._engine.claim(sandbox.trace)
+            if fate.machine:
+                sandbox.state = State.RUNNING
+                supervisor.adopt(supervisor.add(sandbox, row["log_end"]), fate.machine)
+                return
+            if fate.stopped_in:
+                sandbox.state = State.PAUSING
+                instance = supervisor.add(sandbox, row["log_end"])
+                instance.saved = Held(fate.stopped_in)
+                expired = instance.expires_before(time.time())
+                memory = fate.stopped_in.has_memory
+                supervisor.finish_pause(instance, memory=memory, automatic=expired)
+                return
+            cause = fate.cause
+        logger.warning("Sandbox %s is lost: %s", row["id"], cause)
         metrics.ENDED["lost"].inc()
-        if row["state"] == State.PAUSED:
-            supervisor.history.close_log(log, "what its pause kept is missing from the data folder")
-        else:
-            supervisor.history.close_log(log, "the server crashed while it was running")
+        supervisor.history.close_log(log, cause)
 
     def _share(self, checkpoint_id: str | None) -> Held | None:
         if checkpoint_id in self._held:

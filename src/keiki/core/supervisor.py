@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from keiki.core import metrics
 from keiki.core.admission import Admission
-from keiki.core.agent import Agent
+from keiki.core.agent import Agent, AgentError
 from keiki.core.errors import SandboxNotFoundError, StateError
 from keiki.core.guest import capture_guest, kill_guest, start_guest, stop_guest
 from keiki.core.held import Held
@@ -46,6 +46,8 @@ class Supervisor:
         self._admission = admission
         self._journal = journal
         self._tasks = tasks
+        self.on_stop = "keep"
+        """Until the core is up, so that a start that fails harms nothing."""
         self.history = History(journal)
         self.instances: dict[str, Instance] = {}
 
@@ -90,8 +92,34 @@ class Supervisor:
         machine, _ = instance.guest = await start_guest(
             self._engine, checkpoint, sandbox.resources, instance.identity(), instance.log
         )
+        sandbox.trace = machine.trace
+        self._start_watching(instance, machine)
+
+    def adopt(self, instance: Instance, machine: Machine) -> None:
+        """Take back a sandbox that an earlier daemon left running."""
+        sandbox, agent = instance.sandbox, Agent(machine.connect_agent, instance.log)
+        instance.guest = machine, agent
+        self._admission.enter(sandbox)
+        self._start_watching(instance, machine)
+        self.expire_at(instance, sandbox.end_at)
+        instance.log.event("adopted after a restart of the server")
+        if sandbox.published:
+            try:
+                instance.ports = PublishedPorts(
+                    sandbox.published, self._settings.publish_host, instance.open_socket
+                )
+            except KeikiError as error:
+                instance.log.event(error.message)
+
+        async def reattach() -> None:
+            await agent.adopt(instance.identity())
+            await self._log_service(instance, agent)
+
+        self._tasks.spawn(reattach())
+
+    def _start_watching(self, instance: Instance, machine: Machine) -> None:
         machine.on_event = instance.log.event
-        self._tasks.spawn(self._watch(instance, machine))
+        instance.watcher = self._tasks.spawn(self._watch(instance, machine))
 
     def begin_running(self, instance: Instance, timeout: float | None, event: str) -> None:
         sandbox = instance.sandbox
@@ -101,7 +129,6 @@ class Supervisor:
         sandbox.delete_at = sandbox.time_left = None
         self.expire_at(instance, None if timeout is None else sandbox.started_at + timeout)
         instance.log.event(event)
-        self.record(instance)
         if instance.guest:
             self._tasks.spawn(self._log_service(instance, instance.guest[1]))
 
@@ -124,6 +151,7 @@ class Supervisor:
                 for record in logs.records:
                     instance.log.append("service", record.channel, record.data)
                 sandbox.service_log_seq = logs.next_seq
+                self.record(instance)
                 await asyncio.sleep(_SERVICE_LOG_PACE_SECONDS)
 
     # Timers
@@ -138,6 +166,7 @@ class Supervisor:
     def expire_at(self, instance: Instance, when: float | None) -> None:
         instance.sandbox.end_at = when
         instance.set_timer(when, self._expire)
+        self.record(instance)
 
     def delete_at(self, instance: Instance, when: float | None) -> None:
         instance.sandbox.delete_at = when
@@ -211,7 +240,6 @@ class Supervisor:
         return instance.transition
 
     async def _pause(self, instance: Instance, memory: bool, automatic: bool) -> None:
-        sandbox = instance.sandbox
         with metrics.measured("pause"):
             async with instance.lock:
                 try:
@@ -221,20 +249,23 @@ class Supervisor:
                     self._run_on(instance, error, automatic)
                     raise
                 instance.require_alive()
-                now = time.time()
-                instance.advance(Event.DONE)
-                instance.failed_auto_pauses = 0
-                sandbox.paused_with_memory = memory
-                if automatic or sandbox.end_at is None:
-                    sandbox.time_left = sandbox.lifetime if automatic else None
-                else:
-                    sandbox.time_left = max(sandbox.end_at - now, 0)
-                sandbox.end_at = now
-                self._admission.leave(sandbox)
-                self.restart_retention(instance)
-                instance.log.event("paused" if memory else "paused, keeping files only")
-                self.record(instance)
+                self.finish_pause(instance, memory=memory, automatic=automatic)
             await self._journal.commit()
+
+    def finish_pause(self, instance: Instance, *, memory: bool, automatic: bool) -> None:
+        sandbox, now = instance.sandbox, time.time()
+        instance.advance(Event.DONE)
+        instance.failed_auto_pauses = 0
+        sandbox.paused_with_memory = memory
+        if automatic or sandbox.end_at is None:
+            sandbox.time_left = sandbox.lifetime if automatic else None
+        else:
+            sandbox.time_left = max(sandbox.end_at - now, 0)
+        sandbox.end_at = now
+        self._admission.leave(sandbox)
+        self.restart_retention(instance)
+        instance.log.event("paused" if memory else "paused, keeping files only")
+        self.record(instance)
 
     async def _stop(self, instance: Instance, memory: bool) -> None:
         instance.require_alive()
@@ -346,7 +377,9 @@ class Supervisor:
             self._admission.alive_by_key[sandbox.key_id] -= 1
 
     async def close(self) -> None:
-        """End what runs, and leave what is paused in the store."""
+        """End what runs, or leave it to the next daemon. What is paused stays in the store."""
+        for instance in self.instances.values():
+            instance.clear_timer()
         while busy := [
             instance.settle()
             for instance in self.instances.values()
@@ -354,10 +387,20 @@ class Supervisor:
         ]:
             await asyncio.gather(*busy, return_exceptions=True)
         for instance in list(self.instances.values()):
-            if instance.state is not State.PAUSED:
+            if instance.state is State.RUNNING and self.on_stop != "kill":
+                async with instance.lock:  # Lets a capture finish.
+                    self._leave_running(instance)
+            if instance.state is State.PAUSED or instance.left:
+                instance.clear_timer()
+                metrics.SANDBOXES[instance.state].dec()
+                if instance.ports:
+                    instance.ports.close()
+            else:
                 self.end(instance, "lost", "the server stopped while it was running")
-                continue
-            instance.clear_timer()
-            metrics.SANDBOXES[State.PAUSED].dec()
-            if instance.ports:
-                instance.ports.close()
+
+    def _leave_running(self, instance: Instance) -> None:
+        if instance.state is State.RUNNING and instance.guest and instance.watcher:
+            instance.left = True
+            instance.watcher.cancel()
+            instance.guest[0].leave()
+            instance.guest[1].close(AgentError("The server is stopping"))

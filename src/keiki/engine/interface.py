@@ -61,6 +61,16 @@ class Machine(Protocol):
     on_event: Callable[[str], None]
     """Set by the owner. Told in a sentence when a limit acts, such as an out-of-memory kill."""
 
+    @property
+    def trace(self) -> str:
+        """What `Engine.open` needs to find it again, under another daemon."""
+
+    def leave(self) -> None:
+        """Let it run on after the engine closes."""
+
+    async def rewire(self, wiring: Wiring) -> None:
+        """Call `wiring` for a machine that is already running."""
+
     def connect_agent(self) -> socket.socket:
         """A new non-blocking connection to the guest agent. Raises OSError if none listens."""
 
@@ -86,12 +96,35 @@ class Machine(Protocol):
         """Return why the machine ended, in a sentence. The engine cleans up after it."""
 
 
+@dataclass(frozen=True)
+class Fate:
+    """What became of a machine that an earlier daemon left."""
+
+    cause: str
+    """Why it is gone, if it is neither of the below."""
+    machine: Machine | None = None
+    """It still runs, and is already left to run on."""
+    stopped_in: Checkpoint | None = None
+    """It ended in a capture with `stop`."""
+
+
 class Engine(Protocol):
-    async def open(self, keep: Collection[str]) -> dict[str, Checkpoint]:
-        """Start up. Returns the stored checkpoints named in `keep`, and deletes all others."""
+    async def open(
+        self, keep: Collection[str], traces: Collection[str] = ()
+    ) -> dict[str, Checkpoint]:
+        """Start up. Returns the stored checkpoints named in `keep`, and deletes all others.
+
+        Kills the machines of an earlier daemon, except those in `traces`.
+        """
+
+    def claim(self, trace: str) -> Fate:
+        """Call once for each of the traces that `open` was given."""
 
     async def close(self) -> None:
-        """Kill every machine and free the host. Stored checkpoints that were not released stay."""
+        """Kill every machine that was not left to run on, and free the host.
+
+        Stored checkpoints that were not released stay.
+        """
 
     async def import_root(self, root: Path) -> Checkpoint:
         """A checkpoint of files only, copied from a root file system."""

@@ -89,7 +89,10 @@ def _bind(core: Core, dialect: Dialect, route: Route) -> Handler:
             inputs["query"] = parse_text(_query_of(request), route.query, "query")
         if route.body is not None:
             inputs["body"] = await read_json(request, route.body, limit=route.max_body)
-        return _respond(dialect, route, await route.handler(*arguments, **inputs))
+        result = await route.handler(*arguments, **inputs)
+        if route.verb is not Access.PUBLIC:
+            await core.flush()
+        return _respond(dialect, route, result)
 
     return handle
 

@@ -140,7 +140,7 @@ class Rig:
 @asynccontextmanager
 async def _server(data_dir: Path, *flags: str) -> AsyncIterator[None]:
     options = f"--data-dir={data_dir}", "--port=0", "--crucible-port=0", "--log-level=warning"
-    argv = sys.executable, "-m", "keiki", "serve", *options, *flags
+    argv = sys.executable, "-m", "keiki", "serve", "--on-stop=kill", *options, *flags
     # In a session of its own, it sees Ctrl-C only as the orderly stop below.
     with subprocess.Popen(argv, stdin=subprocess.DEVNULL, start_new_session=True) as process:
         try:

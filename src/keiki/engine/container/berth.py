@@ -14,8 +14,11 @@ from keiki.engine.interface import Resources
 
 
 class Berth:
-    def __init__(self, host: Host, origin: ContainerCheckpoint, resources: Resources) -> None:
-        self.name = new_name()
+    def __init__(
+        self, host: Host, origin: ContainerCheckpoint, resources: Resources, name: str = ""
+    ) -> None:
+        self.name = name or new_name()
+        self.first_id = 0
         self.origin = origin
         self.resources = resources
         self.cgroup: Cgroup = host.cgroup.child(self.name)
@@ -34,7 +37,7 @@ class Berth:
     @property
     def owner(self) -> int:
         """The host user that the guest's namespaces belong to. Plain CRIU can only be root."""
-        return 0 if self._host.plain else self.ids.first
+        return 0 if self._host.plain else self.first_id
 
     @property
     def namespace(self) -> int:
@@ -46,11 +49,17 @@ class Berth:
         """Call on a worker thread."""
         self._host.pool.require_room()
         self._ids = self._host.id_ranges.take()
+        self.first_id = self._ids.first
         self.upper.create(self.origin.seed)
         self.cgroup.create(self.resources)
         self._namespace = self._host.jail.with_root(
             self.origin.manifest.layers, self.name, self.ids
         )
+
+    def adopt(self, first_id: int) -> None:
+        """In place of `build`, for a berth that an earlier daemon built."""
+        self.first_id = first_id
+        self._host.id_ranges.adopt(first_id)
 
     def leave_namespace(self) -> None:
         """Call on a worker thread: taking a mount namespace apart waits for the kernel."""
@@ -71,3 +80,5 @@ class Berth:
         self._host.pool.discard(self.folder)
         if self._ids:
             self._host.id_ranges.give_back(self._ids)
+        elif self.first_id:
+            self._host.id_ranges.end_adoption(self.first_id)

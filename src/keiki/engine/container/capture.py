@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 
 from keiki.engine.container import criu_images, guest_processes, live_memory, metrics
 from keiki.engine.container.berth import Berth
@@ -195,6 +196,8 @@ class Capture:
 
     async def _finish(self, described: Manifest, base: ContainerCheckpoint | None) -> None:
         assert self._files
+        if self._stop:
+            described = replace(described, end_of=self._berth.name)
         result = ContainerCheckpoint(
             self._host, self._living, self._name, described, self._files[1]
         )

@@ -29,13 +29,13 @@ class MemoryUse:
 
 class Cgroup:
     def __init__(self, folders: dict[str, str], *, unified: bool) -> None:
-        self._folders = folders
+        self.folders = self._folders = folders
         self._distinct = list(dict.fromkeys(folders.values()))
         self._unified = unified
 
     @classmethod
-    def top(cls, name: str) -> "Cgroup":
-        """The group that holds all machines of one data folder."""
+    def top(cls, name: str, earlier: dict[str, str] | None = None) -> "Cgroup":
+        """The group that holds all machines of one data folder. `earlier` is where it was."""
         unified = os.path.exists(f"{_MOUNT}/cgroup.controllers")
         try:
             if unified:
@@ -45,7 +45,9 @@ class Cgroup:
                 for folder in _MOUNT, f"{_MOUNT}/{name}":
                     write_text(f"{folder}/cgroup.subtree_control", _V2_CONTROLLERS)
             else:
-                top = cls({c: f"{_own_v1(c)}/{name}" for c in _V1_CONTROLLERS}, unified=False)
+                own = {c: f"{_own_v1(c)}/{name}" for c in _V1_CONTROLLERS}
+                kept = {c: path for c, path in (earlier or {}).items() if os.path.isdir(path)}
+                top = cls(own | kept, unified=False)
                 top._make()
         except OSError as error:
             raise HostError(
@@ -58,9 +60,17 @@ class Cgroup:
         folders = {controller: f"{folder}/{name}" for controller, folder in self._folders.items()}
         return Cgroup(folders, unified=self._unified)
 
-    def children(self) -> list["Cgroup"]:
-        names = {e.name for folder in self._distinct for e in os.scandir(folder) if e.is_dir()}
-        return [self.child(name) for name in names]
+    def names(self) -> set[str]:
+        """Of the groups inside."""
+        return {e.name for folder in self._distinct for e in os.scandir(folder) if e.is_dir()}
+
+    def shelter(self, pid: int) -> None:
+        """Make the group with no limits, and move in a process that must not wait for guests."""
+        self._make()
+        for controller in "memory", "pids":
+            self._write(controller, "cgroup.procs", pid)
+        if self._unified:
+            self._write("cpu", "cpu.weight", 10000)
 
     def create(self, resources: Resources) -> None:
         self._make()

@@ -44,6 +44,11 @@ class ContainerCheckpoint:
         self.zygote: Zygote | None = None
         self.resident_bytes = 0
         self.parent: ContainerCheckpoint | None = None
+        self.is_lost = False
+        """It only holds the layers of machines whose real origin went with an earlier daemon."""
+        self.stand_in: ContainerCheckpoint | None = None
+        """Then, a checkpoint of one of them, for the others' to share pages with."""
+        self.finding_stand_in = asyncio.Lock()
         self._children: set[ContainerCheckpoint] = set()
         self._host = host
         self._living = living

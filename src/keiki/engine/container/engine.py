@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from keiki.engine.container import linux, manifest, metrics, self_test
+from keiki.engine.container import linux, manifest, metrics, self_test, survivors
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.boot import boot
 from keiki.engine.container.checkpoint import ContainerCheckpoint
@@ -16,8 +16,9 @@ from keiki.engine.container.manifest import Manifest
 from keiki.engine.container.pool import new_name
 from keiki.engine.container.restore import restore
 from keiki.engine.container.seed import Seed
+from keiki.engine.container.survivors import Trace
 from keiki.engine.container.threads import in_thread, to_completion
-from keiki.engine.interface import Checkpoint, Resources, Wiring
+from keiki.engine.interface import Checkpoint, Fate, Resources, Wiring
 from keiki.errors import EngineError, HostError
 from keiki.toolchain import Criu, Runtime
 
@@ -54,17 +55,23 @@ class ContainerEngine:
         self.boot_version = f"{_BOOT_REVISION}-{runtime.digest}-{criu.version}"
         self._checkpoints: set[ContainerCheckpoint] = set()
         self._machines: set[ContainerMachine] = set()
+        self._fates: dict[str, Fate] = {}
         self._starting = asyncio.Semaphore(_STARTS_PER_CORE * len(os.sched_getaffinity(0)))
 
-    async def open(self, keep: Collection[str]) -> dict[str, Checkpoint]:
+    async def open(
+        self, keep: Collection[str], traces: Collection[str] = ()
+    ) -> dict[str, Checkpoint]:
         self._host = await to_completion(in_thread(self._make_host), lambda host: host.close())
         try:
-            kept = await to_completion(self._reload(keep))
+            kept = await to_completion(self._reload(keep, traces))
             await self._prove_sharing()
         except BaseException:
             await self.close()
             raise
         return kept
+
+    def claim(self, trace: str) -> Fate:
+        return self._fates.pop(trace)
 
     async def close(self) -> None:
         await to_completion(self._close())
@@ -101,7 +108,10 @@ class ContainerEngine:
                 raise host.pool.explain(error, f"{phase} the sandbox") from error
             raise
         in_thread(berth.leave_namespace)
-        machine = ContainerMachine(host, self._checkpoints, berth, *first)
+        return self._watch(berth, *first)
+
+    def _watch(self, berth: Berth, pid: int, pidfd: int) -> ContainerMachine:
+        machine = ContainerMachine(self._host, self._checkpoints, berth, pid, pidfd)
         self._machines.add(machine)
         machine.cleared.add_done_callback(lambda _: self._machines.remove(machine))
         return machine
@@ -123,8 +133,10 @@ class ContainerEngine:
         finally:
             host.layers.drop([layer])
 
-    async def _reload(self, keep: Collection[str]) -> dict[str, Checkpoint]:
+    async def _reload(self, keep: Collection[str], texts: Collection[str]) -> dict[str, Checkpoint]:
         host = self._host
+        traces = {text: Trace.decode(text) for text in texts}
+        pidfds = await in_thread(survivors.find, host, traces.values())
         found: dict[str, ContainerCheckpoint] = {}
         folders = list(host.pool.checkpoints.iterdir())
         manifests = await in_thread(lambda: [manifest.read(folder) for folder in folders])
@@ -138,12 +150,40 @@ class ContainerEngine:
         for checkpoint in found.values():
             hinted = (found[name] for name in checkpoint.manifest.ancestors if name in found)
             checkpoint.set_parent(next(hinted, None))
-        for name in found.keys() - set(keep):
-            found.pop(name).release()
+        endings = {c.manifest.end_of: c for c in found.values() if c.id not in keep}
+        for text, trace in traces.items():
+            if trace.name in pidfds:
+                self._fates[text] = Fate("", self._adopt(trace, pidfds[trace.name], found))
+            else:
+                self._fates[text] = Fate(trace.cause_of_loss, stopped_in=endings.get(trace.name))
+        handed_over = {fate.stopped_in for fate in self._fates.values()}
+        for name, checkpoint in list(found.items()):
+            if checkpoint.is_lost or name not in keep:
+                del found[name]
+                if checkpoint not in handed_over:
+                    checkpoint.release()
+        for name in set(os.listdir(host.pool.machines)) - pidfds.keys():
+            host.pool.discard(host.pool.machines / name)
         host.layers.discard_unused()
         memories = (checkpoint.manifest.memory for checkpoint in self._checkpoints)
-        host.discard_runtimes_except({memory.runtime for memory in memories if memory})
+        mapped = {machine.runtime for machine in self._machines}
+        host.discard_runtimes_except(mapped | {memory.runtime for memory in memories if memory})
         return dict(found)
+
+    def _adopt(
+        self, trace: Trace, pidfd: int, origins: dict[str, ContainerCheckpoint]
+    ) -> ContainerMachine:
+        if trace.origin not in origins:
+            origins[trace.origin] = ContainerCheckpoint(
+                self._host, self._checkpoints, trace.origin, trace.origin_manifest
+            )
+            origins[trace.origin].is_lost = True
+        berth = Berth(self._host, origins[trace.origin], trace.resources, trace.name)
+        berth.adopt(trace.first_id)
+        machine = self._watch(berth, trace.pid, pidfd)
+        machine.runtime = trace.runtime
+        machine.leave()  # So that a daemon that fails to start does it no harm.
+        return machine
 
     async def _prove_sharing(self) -> None:
         """The zygote relies on CRIU's internals, so a CRIU that fails this runs without it."""
@@ -175,8 +215,11 @@ class ContainerEngine:
                 await machine.kill()
 
     async def _close(self) -> None:
-        for machine in self._machines:
-            machine.end("the server stopped")
+        for machine in list(self._machines):
+            if machine.left:
+                await machine.let_go()
+            else:
+                machine.end("the server stopped")
         await asyncio.gather(*(m.cleared for m in self._machines), return_exceptions=True)
         for checkpoint in self._checkpoints:
             checkpoint.close()

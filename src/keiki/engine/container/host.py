@@ -1,21 +1,26 @@
 """What all machines and checkpoints of one data folder share."""
 
 import asyncio
+import json
 import logging
 import os
 import subprocess
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from keiki.engine.container import guest_network, jail, linux
 from keiki.engine.container.cgroups import Cgroup
-from keiki.engine.container.id_ranges import IdRanges
+from keiki.engine.container.id_ranges import RUN_FOLDER, IdRanges
 from keiki.engine.container.jail import Jail
 from keiki.engine.container.layers import Layers
 from keiki.engine.container.pool import Pool, new_name, run
 from keiki.engine.container.threads import in_thread
 from keiki.engine.container.zygote import Zygote
 from keiki.toolchain import Criu, Runtime
+
+HELPERS = "helpers"
+"""The control group of zygotes and dumps, and so of the memory that machines share."""
 
 _log = logging.getLogger(__name__)
 
@@ -33,19 +38,13 @@ class Host:
             self.pool.open()
             stack.callback(self.pool.close)
             self.layers = Layers(self.pool)
-            status = data_dir.stat()
-            self.cgroup = Cgroup.top(f"keiki-{status.st_dev}-{status.st_ino}")
-            stack.callback(self.cgroup.destroy)
-            for left in self.cgroup.children():
-                left.destroy()
-            for folder in self.pool.machines.iterdir():
-                self.pool.discard(folder)
+            self.cgroup = stack.enter_context(_top_cgroup(data_dir))
             self._install_runtime()
             self.scratch = self.pool.shared / "scratch"
             """For what no restart needs."""
             self.pool.discard(self.scratch)
             self.scratch.mkdir(0o711)
-            self.id_ranges = IdRanges(self.scratch)
+            self.id_ranges = IdRanges(self.scratch, self.cgroup.folders["pids"])
             stack.callback(self.id_ranges.close)
             (mount_point := self.scratch / "jail").mkdir()
             self.jail = Jail(self.pool, criu.root, mount_point)
@@ -62,6 +61,10 @@ class Host:
                 await in_thread(self._end_zygote)
                 self._zygote, self._process = await in_thread(self._spawn_zygote)
         return self._zygote
+
+    @property
+    def first_zygote_pid(self) -> int:
+        return self._process.pid
 
     def runtime_inside(self, digest: str) -> str:
         return self.jail.inside(self.pool.runtimes / digest)
@@ -81,8 +84,29 @@ class Host:
     def _spawn_zygote(self) -> tuple[Zygote, subprocess.Popen[bytes]]:
         # CRIU probes the kernel over loopback, and has no business on the host's network.
         with guest_network.private(), linux.entered(self.jail.namespace, linux.CLONE_NEWNS):
-            return Zygote.spawn(self.criu.program, jail.LIBRARY)
+            zygote, process = Zygote.spawn(self.criu.program, jail.LIBRARY)
+        self.cgroup.child(HELPERS).shelter(process.pid)
+        return zygote, process
 
     def _end_zygote(self) -> None:
         self._zygote.close()
         self._process.wait()
+
+
+@contextmanager
+def _top_cgroup(data_dir: Path) -> Iterator[Cgroup]:
+    """It stays while it has machines. Its place is noted, as the next daemon may be elsewhere."""
+    status = data_dir.stat()
+    name = f"keiki-{status.st_dev}-{status.st_ino}"
+    RUN_FOLDER.mkdir(0o700, exist_ok=True)
+    note = RUN_FOLDER / f"{name}.json"
+    top = Cgroup.top(name, json.loads(note.read_bytes()) if note.exists() else None)
+    note.with_suffix(".new").write_text(json.dumps(top.folders))
+    note.with_suffix(".new").rename(note)
+    try:
+        yield top
+    finally:
+        if top.names() <= {HELPERS}:
+            top.child(HELPERS).destroy()
+            top.destroy()
+            note.unlink()

@@ -4,7 +4,6 @@ Stored files carry the guest's own IDs, and an idmapped mount shifts them to the
 """
 
 import fcntl
-import itertools
 import os
 import struct
 import subprocess
@@ -18,10 +17,12 @@ from keiki.errors import CapacityError
 
 ID_COUNT = 65536
 USERNS_IMAGE = "userns.img"
+RUN_FOLDER = Path("/run/keiki")
 
 _FIRST_ID = 1 << 30
 _RANGES = 8192
-_CLAIMS = Path("/run/keiki/id-ranges")
+_CLAIMS = RUN_FOLDER / "id-range-owners"
+_OWNER_BYTES = 1024
 _USERNS_MAGIC = struct.pack("II", 0x54564319, 0x55474906)
 
 
@@ -37,11 +38,15 @@ class IdRange:
 class IdRanges:
     """Ranges are kept once made, because making one takes a process. Safe across threads."""
 
-    def __init__(self, work: Path) -> None:
+    def __init__(self, work: Path, owner: str) -> None:
+        """`owner` is a path that exists for as long as a machine may be using a range."""
         self._work = work
+        self._owner = os.fsencode(owner)
+        self._adopted: set[int] = set()
         self._free: list[IdRange] = []
         self._made: list[IdRange] = []
-        self._candidates = itertools.count()
+        self._next = 0
+        self._skipped: list[int] = []
         self._lock = threading.Lock()
         _CLAIMS.parent.mkdir(0o700, exist_ok=True)
         self._claims = os.open(_CLAIMS, os.O_RDWR | os.O_CREAT, 0o600)
@@ -55,6 +60,16 @@ class IdRanges:
     def give_back(self, ids: IdRange) -> None:
         with self._lock:
             self._free.append(ids)
+
+    def adopt(self, first: int) -> None:
+        """Keep off the range of a machine that an earlier daemon started."""
+        self._adopted.add((first - _FIRST_ID) // ID_COUNT)
+
+    def end_adoption(self, first: int) -> None:
+        with self._lock:
+            self._adopted.remove(index := (first - _FIRST_ID) // ID_COUNT)
+            if index < self._next:
+                self._skipped.append(index)
 
     def prepare(self, count: int) -> None:
         for _ in range(count):
@@ -76,14 +91,23 @@ class IdRanges:
         return ids
 
     def _claim(self) -> int:
-        """A lock on one byte of a host-wide file keeps other data folders off the range."""
-        while (index := next(self._candidates)) < _RANGES:
-            lock = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, index, 1, 0)
+        """A host-wide file names each range's owner, and outlasts a daemon as its machines do."""
+        with self._lock:
+            fcntl.flock(self._claims, fcntl.LOCK_EX)
             try:
-                fcntl.fcntl(self._claims, fcntl.F_OFD_SETLK, lock)
-            except BlockingIOError:
-                continue
-            return index
+                while self._skipped or self._next < _RANGES:
+                    if self._skipped:
+                        index = self._skipped.pop()
+                    else:
+                        index, self._next = self._next, self._next + 1
+                    at = index * _OWNER_BYTES
+                    owner = os.pread(self._claims, _OWNER_BYTES, at).rstrip(b"\0")
+                    taken = owner != self._owner and os.path.exists(owner)
+                    if not taken and index not in self._adopted:
+                        os.pwrite(self._claims, self._owner.ljust(_OWNER_BYTES, b"\0"), at)
+                        return index
+            finally:
+                fcntl.flock(self._claims, fcntl.LOCK_UN)
         raise CapacityError(f"All {_RANGES} user ID ranges of this host are in use")
 
 

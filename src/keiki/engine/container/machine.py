@@ -5,16 +5,20 @@ import errno
 import os
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property
 
-from keiki.engine.container import guest_network, linux
+from keiki.engine.container import guest_network, linux, survivors
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.capture import Capture
 from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.host import Host
+from keiki.engine.container.manifest import Manifest
+from keiki.engine.container.survivors import Trace
 from keiki.engine.container.threads import to_completion
-from keiki.engine.interface import Usage
+from keiki.engine.interface import Usage, Wiring
 from keiki.errors import EngineError
 from keiki.guest.protocol import ADDRESS
 
@@ -30,7 +34,8 @@ class ContainerMachine:
         self._living = living
         self._pidfd = pidfd
         memory = berth.origin.manifest.memory
-        self._runtime = memory.runtime if memory else host.runtime.digest
+        self.runtime = memory.runtime if memory else host.runtime.digest
+        self.left = False
         self._last_capture: ContainerCheckpoint | None = None
         self._capturing = asyncio.Lock()
         self._cause: str | None = None
@@ -38,6 +43,37 @@ class ContainerMachine:
         asyncio.get_running_loop().add_reader(pidfd, self._note_end)
         self.cleared = asyncio.create_task(self._clear_when_ended())
         """Done once the machine has ended and the host has everything back."""
+
+    @cached_property
+    def trace(self) -> str:
+        berth, origin = self.berth, self.berth.origin
+        memory = origin.manifest.memory and replace(origin.manifest.memory, regions=())
+        return Trace(
+            name=berth.name,
+            boot_id=survivors.boot_id(),
+            pid=self.pid,
+            first_id=berth.first_id,
+            resources=berth.resources,
+            runtime=self.runtime,
+            origin=origin.id,
+            origin_manifest=Manifest(origin.manifest.layers, memory),
+        ).encode()
+
+    def leave(self) -> None:
+        self.left = True
+
+    async def let_go(self) -> None:
+        """Stop watching a machine that runs on."""
+        async with self._capturing:
+            if not (self._ended.is_set() or self._cause):
+                asyncio.get_running_loop().remove_reader(self._pidfd)
+                os.close(self._pidfd)
+                self.cleared.cancel()
+
+    async def rewire(self, wiring: Wiring) -> None:
+        self._running()
+        with linux.opened(f"/proc/{self.pid}/ns/net", os.O_RDONLY) as namespace:
+            await wiring(namespace)
 
     def connect_agent(self) -> socket.socket:
         connection = self.open_socket(socket.AF_UNIX, socket.SOCK_STREAM)
@@ -94,7 +130,7 @@ class ContainerMachine:
         async def stop_now() -> None:
             self.end("it was paused")
 
-        async with self._capturing:
+        async with self._capturing, self._marked_capturing():
             if self._cause:
                 raise EngineError(f"The sandbox has ended: {self._cause}")
             capture = Capture(
@@ -102,13 +138,19 @@ class ContainerMachine:
                 self._living,
                 self.berth,
                 self.pid,
-                self._runtime,
+                self.runtime,
                 stop_now if stop else None,
             )
             if memory:
-                base = self._base()
-                with base.used() if base else nullcontext():
-                    result = await capture.with_memory(base, lambda: not self._cause)
+                origin = self.berth.origin
+                # Siblings whose origin went with an earlier daemon wait for the first's checkpoint.
+                first = origin.is_lost and not self._base()
+                async with origin.finding_stand_in if first else nullcontext():
+                    base = self._base()
+                    with base.used() if base else nullcontext():
+                        result = await capture.with_memory(base, lambda: not self._cause)
+                    if first and not base:
+                        origin.stand_in = result
                 self._last_capture = result
             else:
                 result = await capture.of_files()
@@ -116,9 +158,19 @@ class ContainerMachine:
             await self._ended.wait()
         return result
 
+    @asynccontextmanager
+    async def _marked_capturing(self) -> AsyncIterator[None]:
+        mark = self.berth.folder / survivors.CAPTURING
+        with suppress(OSError):  # on a full disk, the capture gives the error
+            mark.touch()
+        try:
+            yield
+        finally:
+            mark.unlink(missing_ok=True)
+
     def _base(self) -> ContainerCheckpoint | None:
         """The checkpoint whose memory is most like this machine's now."""
-        for known in self._last_capture, self.berth.origin:
+        for known in self._last_capture, self.berth.origin, self.berth.origin.stand_in:
             if known and known.exists and known.regions and (known.stored or known.is_loaded):
                 return known
         return None

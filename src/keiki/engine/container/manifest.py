@@ -33,6 +33,8 @@ class Manifest:
     memory: Memory | None = None
     ancestors: tuple[str, ...] = ()
     """Nearest first. Only a hint for sharing: a checkpoint is whole without them."""
+    end_of: str | None = None
+    """The machine that was to end in it, so that a pause can be finished after a crash."""
     format: int = FORMAT
 
 
