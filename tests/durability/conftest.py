@@ -1,0 +1,27 @@
+import pytest
+
+from tests.durability.support import Client
+
+
+@pytest.fixture(scope="package")
+def _keeper(start_session_server):
+    server = start_session_server("--on-stop", "keep")
+    yield server
+    if not server.running:
+        server.start()
+    Client(server).clear()
+    server.stop()
+
+
+@pytest.fixture
+def keeper(_keeper):
+    """A server that leaves its sandboxes running when it stops. Tests may restart it."""
+    yield _keeper
+    if not _keeper.running:
+        _keeper.start()
+    Client(_keeper).clear()
+
+
+@pytest.fixture
+def client(keeper):
+    return Client(keeper)
