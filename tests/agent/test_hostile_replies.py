@@ -3,6 +3,8 @@
 import asyncio
 import json
 import socket
+import struct
+from contextlib import suppress
 
 import pytest
 
@@ -24,13 +26,14 @@ def frame(number, head, body=b"", kind=REPLY):
 
 
 class Mock:
-    """It reads nothing, and sends the next of `answers` whenever a call has been made."""
+    """An agent that reads nothing."""
 
     def __init__(self, patience=30):
         near, self.socket = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self.agent = Agent(lambda: near, patience=patience)
 
     async def answer(self, work, answers):
+        """Run `work`, and send the next of `answers` whenever it has made a call."""
         task, connection = asyncio.ensure_future(work), self.agent._connection
         for number, answer in enumerate(answers, 1):
             while connection._last_number < number and not task.done():
@@ -125,6 +128,22 @@ async def test_an_upload_does_not_pile_up_for_an_agent_that_answers_without_read
         answers = (frame(n, None) for n in range(1, 1000))
         await mock.answer(mock.agent.write_file("/", chunks()), answers)
     assert taken < 32 << 20
+
+
+@pytest.mark.parametrize("how", ["read", "urgent", "unread"])
+async def test_a_descriptor_that_never_closes_does_not_hold_the_daemon(how):
+    with socket.create_server(("127.0.0.1", 0)) as listener, Mock() as mock:
+        with socket.create_connection(listener.getsockname()) as stuck:
+            stuck.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
+            stuck.setblocking(False)
+            with suppress(BlockingIOError):
+                for _ in range(1000):
+                    stuck.send(bytes(1 << 20))
+            mock.socket.send(b"\xff" * 10_000 * (how == "unread"))
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", stuck.fileno())
+            mock.socket.sendmsg([b"x"], [rights], socket.MSG_OOB * (how == "urgent"))
+        with pytest.raises(AgentError, match="no call" if how == "unread" else "descriptors"):
+            await mock.agent.ping()
 
 
 @pytest.mark.parametrize("answer", [b"", frame(1, None)[:-1]], ids=["nothing", "half a frame"])

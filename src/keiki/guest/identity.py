@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _HOOK = "/etc/keiki/on-fork"
 _DBUS_MACHINE_ID = "/var/lib/dbus/machine-id"
+_HOSTS = "/etc/hosts"
 _HOSTS_MARK = b"# this sandbox"
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback"
 
@@ -53,7 +54,7 @@ class Sandbox:
             files = {
                 "/etc/hostname": hostname.encode(),
                 "/etc/machine-id": machine_id.encode(),
-                "/etc/hosts": _hosts_naming(hostname),
+                _HOSTS: _hosts_naming(hostname),
                 "/run/crucible/fork-id": fork_id.encode(),
                 "/run/keiki/identity.json": codec.encode(identity),
             }
@@ -100,22 +101,26 @@ class Sandbox:
 
 
 def _hosts_naming(hostname: str) -> bytes:
-    lines = read_small("/etc/hosts").splitlines()
+    lines = read_small(_HOSTS).splitlines()
     kept = [line for line in lines if not line.endswith(_HOSTS_MARK)] or [_LOCALHOST]
     return b"\n".join([*kept, b"127.0.1.1\t%s %s" % (hostname.encode(), _HOSTS_MARK)])
 
 
 def _overwrite(path: str, content: bytes) -> None:
+    # O_TRUNC spares overlayfs the copy of the old content. But the hosts file has the user's own
+    # lines, which a full disk must not cost them, so that one is cut to length last.
     flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+    flags |= 0 if path == _HOSTS else os.O_TRUNC
     try:
         fd = os.open(path, flags, 0o644)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         fd = os.open(path, flags, 0o644)
     try:
-        # Truncating last means that a full disk leaves the old content, not an empty file.
-        if stat.S_ISREG(os.fstat(fd).st_mode):
+        status = os.fstat(fd)
+        if stat.S_ISREG(status.st_mode):
             os.write(fd, content)
-            os.ftruncate(fd, len(content))
+            if status.st_size > len(content):
+                os.ftruncate(fd, len(content))
     finally:
         os.close(fd)

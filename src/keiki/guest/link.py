@@ -5,7 +5,7 @@ from __future__ import annotations
 import _socket
 from _struct import unpack
 
-from keiki.guest import loop
+from keiki.guest import heap, loop
 from keiki.guest.protocol import (
     ADDRESS,
     CALL,
@@ -106,6 +106,7 @@ class Link:
             self._abandon()
             return
         if flushed and self._detaching:
+            heap.release_free_pages()  # A dump follows as soon as the connection closes.
             self._disconnect()
         else:
             loop.on_writable(self._connection.fileno(), None if flushed else self._flush)

@@ -10,13 +10,13 @@ import _signal  # type: ignore[import-not-found]
 import gc
 import os
 
-from keiki.guest import loop
+from keiki.guest import heap, loop
 from keiki.guest.files import Files
 from keiki.guest.identity import Sandbox
 from keiki.guest.link import Link
 from keiki.guest.processes import Processes
 from keiki.guest.service import Service
-from keiki.guest.spawn import reap
+from keiki.guest.spawn import become_root, reap
 from keiki.guest.upload import remove_stale_uploads
 from keiki.guest.watch import Watchers
 
@@ -95,6 +95,8 @@ def _handle_signals() -> None:
 def main() -> None:
     os.umask(0o022)
     os.chdir("/")
+    become_root()
+    heap.keep_freed_chunks()
     _handle_signals()
     remove_stale_uploads()
     Link(_operations())

@@ -37,7 +37,8 @@ class OutputBuffer:
     def append(self, channel: int, data: bytes) -> None:
         self._records += RECORD.pack(channel, len(data) - 1)
         self._records += data
-        self._trim()
+        if not self.cursors or len(self._records) > self._lag:
+            self._trim()
 
     def join(self, reader: object) -> int:
         """Start a reader at the first byte that no reader has confirmed."""

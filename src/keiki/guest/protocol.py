@@ -46,6 +46,7 @@ RECORD = Struct("<BH")
 MAX_RECORD = 1 << 16
 MAX_RECORDS = 512
 """In one reply."""
+_READ_AHEAD = 4096
 
 
 class Refusal(Exception):
@@ -70,11 +71,12 @@ class FrameParser:
         self._head: bytes | None = None
         self._partial = bytearray()
         self._missing = HEADER.size
+        self._in_bulk = False
 
     @property
     def read_size(self) -> int:
         """A read of this size takes a large body whole, which saves copying it."""
-        return max(self._missing, 4096)
+        return self._missing if self._in_bulk else max(self._missing, _READ_AHEAD)
 
     def feed(self, data: bytes) -> Iterator[tuple[int, int, bytes, bytes]]:
         """Yields kind, call number, head and body."""
@@ -91,6 +93,7 @@ class FrameParser:
                 if head_size > self._head_limit(number) or body_size > MAX_BODY:
                     raise ProtocolError(f"a frame of {head_size + body_size} bytes is too large")
                 self._missing = head_size
+                self._in_bulk = body_size > MAX_RECORD * 2
             elif self._head is None:
                 self._head = part
                 self._missing = self._header[3]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 SIGKILL = 9
 STDOUT, STDERR, TERMINAL = range(3)
 _prctl, _SET_DUMPABLE = libc.function("prctl"), 4
+_ROOT_IDS = 0, 0, [0]
 _TIOCSCTTY, _TIOCSWINSZ, _FIONREAD = 0x540E, 0x5414, 0x541B
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()
@@ -176,10 +177,13 @@ def spawn(
 
     stdio = [-1, -1, -1]  # The agent's own are /dev/null.
     input_fd, outputs = None, {}
+    ids = account.uid, account.gid, account.group_ids()
+    as_other = ids != _ROOT_IDS
     try:
         # Python uses vfork only if the child changes no ID, so the agent wears the user's IDs
         # meanwhile. The pipes and the terminal become the user's too, so /dev/stdout opens.
-        _become(account.uid, account.gid, account.group_ids())
+        if as_other:
+            _become(*ids)
         if terminal:
             master, slave = os.openpty()
             ours.append(master)
@@ -200,14 +204,19 @@ def spawn(
             raise _start_failure(argv[0], cwd, error) from None
         raise
     finally:
-        _become(0, 0, [])
-        _prctl(_SET_DUMPABLE, 1)  # A change of IDs clears it, and CRIU needs it of PID 1.
+        if as_other:
+            become_root()
         for fd in theirs:
             os.close(fd)
     _expose_to_oom_killer(pid)
     for fd in ours:
         os.set_blocking(fd, False)
     return Child(pid, input_fd, outputs)
+
+
+def become_root() -> None:
+    _become(*_ROOT_IDS)
+    _prctl(_SET_DUMPABLE, 1)  # A change of IDs clears it, and CRIU needs it of PID 1.
 
 
 def _become(uid: int, gid: int, groups: list[int]) -> None:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from keiki.core.agent import channel
 from keiki.core.agent.errors import AgentError, AgentTimeoutError, GuestLimitError
 from keiki.core.agent.replies import FAILURE_REPLY, refusal
 from keiki.errors import InvalidError, KeikiError
@@ -130,7 +131,8 @@ class Connection:
         if extra_time < math.inf:
             call.checks_left = (1 + max(extra_time, 0) / self.patience) * _CHECKS_PER_DEADLINE
             self._arm_watchdog()
-        self._put(protocol.CALL, number, head, body)
+        (self._held or self._outbox).put(protocol.CALL, number, head, body)
+        self._push()
         return call
 
     async def finish(self, call: Call, shape: TypeAdapter[Result]) -> Result:
@@ -150,7 +152,9 @@ class Connection:
             self._abandoned_bytes += call.size
             call.checks_left = math.inf
             call.settle(AgentError("The stream is closed"))
-        self._put(protocol.CLOSE, call.number, _encode(arguments))
+        # Nobody waits for this frame, so the caller's own reply may go first.
+        (self._held or self._outbox).put(protocol.CLOSE, call.number, _encode(arguments))
+        self._loop.call_soon(self._push)
 
     def cancel(self, call: Call) -> None:
         if call.number in self._calls:
@@ -225,8 +229,7 @@ class Connection:
     def _timeout(self, seconds: float) -> AgentTimeoutError:
         return AgentTimeoutError(f"The sandbox's agent did not answer within {seconds:g} s")
 
-    def _put(self, kind: int, number: int, head: bytes, body: bytes = b"") -> None:
-        (self._held or self._outbox).put(kind, number, head, body)
+    def _push(self) -> None:
         if self._socket is None:
             self._open()
         elif not self._writing:
@@ -247,7 +250,7 @@ class Connection:
         except OSError as error:
             self.close(AgentError(f"Cannot reach the sandbox's agent: {error}"))
             return
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, protocol.MAX_BODY)
+        channel.prepare(self._socket)
         self._disconnected.clear()
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._flush()
@@ -256,7 +259,7 @@ class Connection:
         if self._socket is not None:
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
-            self._socket.close()
+            channel.close(self._socket)
         self._socket = None
         self._writing = False
         self._parser = FrameParser(self._head_limit)
@@ -279,19 +282,21 @@ class Connection:
     def _receive(self) -> None:
         assert self._socket is not None
         try:
-            data = self._socket.recv(self._parser.read_size)
+            data = channel.receive(self._socket, self._parser.read_size)
+            for frame in self._parser.feed(data):
+                self._deliver(*frame)
         except BlockingIOError:
-            return
+            pass
         except OSError:
             self._lost()
-            return
-        if data:
-            try:
-                for frame in self._parser.feed(data):
-                    self._deliver(*frame)
-            except ProtocolError as error:
-                self.reject(str(error))
-        elif self._held is None:
+        except ProtocolError as error:
+            self.reject(str(error))
+        else:
+            if not data:
+                self._agent_hung_up()
+
+    def _agent_hung_up(self) -> None:
+        if self._held is None:
             self._lost()
         else:
             # The agent has read all that was sent and sent all that it had, so nothing is lost.

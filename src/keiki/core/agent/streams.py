@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
 from keiki.core.agent import replies
@@ -28,6 +29,11 @@ class Stream(Generic[Item]):
         self._complete = False
         """The agent has nothing more to send."""
         self._closed = False
+
+    @property
+    def ready(self) -> bool:
+        """Whether the next item has arrived already."""
+        return bool(self._items)
 
     def __aiter__(self) -> Self:
         return self
@@ -96,6 +102,10 @@ class ProcessStream(Stream[Output | Exit]):
             self._offset += RECORD.size + len(item.data)
             if self._observation:
                 self._observation.output(item, self._offset)
+            if not self._items:
+                # At once, since this also confirms: a fork must not repeat what was taken.
+                with suppress(KeikiError):  # `_fetch` raises it.
+                    self._request()
         else:
             self._finished = True
             if self._observation:
@@ -103,11 +113,14 @@ class ProcessStream(Stream[Output | Exit]):
             self.close()
         return item
 
+    def _request(self) -> None:
+        arguments = {"handle": self._opening.number, "offset": self._offset}
+        call = self._connection.send("next", arguments, extra_time=self._longest_silence)
+        self._requests.append(call)
+
     async def _fetch(self) -> None:
         if not self._requests:
-            arguments = {"handle": self._opening.number, "offset": self._offset}
-            call = self._connection.send("next", arguments, extra_time=self._longest_silence)
-            self._requests.append(call)
+            self._request()
         call = self._requests[0]
         exit = await call.result(replies.MAYBE_EXIT)
         if self._closed:
