@@ -51,6 +51,7 @@ class Capture:
         self._runtime = runtime
         self._stop = stop
         self._name = new_name()
+        self._hostname = guest_processes.hostname(pid)
         self._folder = host.pool.checkpoints / self._name
         self._images = self._folder / "images"
         self._unsuitable: set[Area] = set()
@@ -176,21 +177,27 @@ class Capture:
     async def _finish_dump(self, base: ContainerCheckpoint | None) -> None:
         assert self._files
         planned = self._memory[1] if self._memory else Planned((), b"", 0, 0)
-        plain_bytes = await in_thread(self._edit_images, planned)
+        locks_network = self._host.plain or (
+            self._lock_network and criu_images.has_connections(self._images)
+        )
+        plain_bytes = await in_thread(self._edit_images, planned, locks_network)
         memory = Memory(
             self._host.criu.version,
             self._runtime,
             planned.regions,
             planned.shared_bytes,
             plain_bytes,
+            locks_network,
+            self._hostname,
         )
         await self._finish(Manifest(self._files[0], memory), base)
 
-    def _edit_images(self, planned: Planned) -> int:
+    def _edit_images(self, planned: Planned, locks_network: bool) -> int:
         criu_images.make_portable(self._images)
         if not self._host.plain:
             criu_images.hand_over(self._images, planned.regions)
-            if self._lock_network and not criu_images.has_connections(self._images):
+            criu_images.drop_cgroups(self._images)
+            if self._lock_network and not locks_network:
                 criu_images.set_network_lock(self._images, criu_images.LOCK_NOTHING)
         return criu_images.plain_bytes(self._images)
 

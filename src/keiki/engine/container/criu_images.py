@@ -74,6 +74,11 @@ def set_network_lock(images: Path, method: int) -> None:
     write_image(images / "inventory.img", magic, [inventory])
 
 
+def drop_cgroups(images: Path) -> None:
+    """The engine sets them up. Given their image, CRIU would start a helper to no purpose."""
+    (images / "cgroup.img").unlink(missing_ok=True)
+
+
 def make_portable(images: Path) -> None:
     """Take the host's ID range from the working folder of each restore."""
     for image in images.glob("userns-*.img"):

@@ -36,7 +36,10 @@ async def dump(
     """Writes `folder`/images. The guest stays frozen through both callbacks."""
     images = folder / "images"
     images.mkdir()
-    worker = (await host.empty_zygote()).fork_dump(berth.owner, plain=host.plain)
+    zygote = await host.empty_zygote()
+    nftables, host.has_probed = lock_network or not host.has_probed, True
+    with linux.opened(f"/proc/{pid}/ns/uts", 0) as uts:
+        worker = zygote.fork_dump(berth.owner, uts, plain=host.plain, locks_network=nftables)
     loop = asyncio.get_running_loop()
     deadline = loop.call_later(DEADLINE_SECONDS, _kill, worker)
 

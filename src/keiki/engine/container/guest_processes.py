@@ -1,7 +1,8 @@
-"""What the host's /proc says about a frozen guest's processes."""
+"""A guest's processes and namespaces, as the host's /proc shows them."""
 
 import os
 import re
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -51,6 +52,16 @@ def survey(host_pids: Iterable[int]) -> list[GuestProcess]:
                 raise EngineError(f"The sandbox has more than the {most:,} {what} a snapshot takes")
         processes.append(GuestProcess(host_pid, pid, maps))
     return processes
+
+
+def hostname(host_pid: int) -> str:
+    with linux.opened(f"/proc/{host_pid}/ns/uts", 0) as fd, linux.entered(fd, linux.CLONE_NEWUTS):
+        return socket.gethostname()
+
+
+def set_hostname(pidfd: int, name: str) -> None:
+    with linux.entered(pidfd, linux.CLONE_NEWUTS):
+        socket.sethostname(name)
 
 
 def has_connections(host_pid: int) -> bool:

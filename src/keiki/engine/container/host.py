@@ -33,6 +33,8 @@ class Host:
         self.runtime = runtime
         self.plain = plain
         """CRIU runs as it is shipped, and machines share no memory."""
+        self.has_probed = False
+        """CRIU's first run probes the kernel, nftables included, and notes what it found."""
         with ExitStack() as stack:
             self.pool = Pool(data_dir)
             self.pool.open()
@@ -84,7 +86,7 @@ class Host:
     def _spawn_zygote(self) -> tuple[Zygote, subprocess.Popen[bytes]]:
         # CRIU probes the kernel over loopback, and has no business on the host's network.
         with guest_network.private(), linux.entered(self.jail.namespace, linux.CLONE_NEWNS):
-            zygote, process = Zygote.spawn(self.criu.program, jail.LIBRARY)
+            zygote, process = Zygote.spawn(self.criu.program, jail.LIBRARY, jail.STAND_INS)
         self.cgroup.child(HELPERS).shelter(process.pid)
         return zygote, process
 

@@ -19,6 +19,7 @@ from keiki.errors import HostError
 ROOT = "/keiki/root"
 SHARED = "/keiki/shared"
 LIBRARY = "/keiki/zygote.so"
+STAND_INS = "/keiki/stand-ins"
 EMPTY = "/keiki/empty"
 DEVICES = {
     "null": (1, 3),
@@ -30,6 +31,9 @@ DEVICES = {
 }
 
 _POOL = "/keiki/pool"
+# These bring in two thirds of CRIU's mappings, which each of a restore's forks would copy. The
+# zygote library takes their place: TLS is never used, and it loads nftables when that is needed.
+_STOOD_IN_FOR = ("libgnutls.so.30", "libnftables.so.1")
 # index and nfs_export: CRIU finds the files that inotify watches by handle.
 # redirect_dir: a directory of a lower layer can be renamed.
 # uuid: handles stay valid when a pool is copied to another file system.
@@ -88,6 +92,9 @@ def _furnish(top: Path, criu_root: Path, shared: Path, library: bytes) -> None:
         os.mknod(top / "dev" / name, stat.S_IFCHR, os.makedev(*number))
         os.chmod(top / "dev" / name, 0o666)
     Path(f"{top}{LIBRARY}").write_bytes(library)
+    os.mkdir(f"{top}{STAND_INS}")
+    for name in _STOOD_IN_FOR:
+        os.symlink(LIBRARY, f"{top}{STAND_INS}/{name}")
     linux.bind(criu_root / "usr", top / "usr", MS_RDONLY | MS_NOSUID | MS_NODEV)
     linux.bind(shared, f"{top}{SHARED}", MS_NOSUID | MS_NODEV)
     for kind, folder in ("proc", "proc"), ("sysfs", "sys"), ("devpts", "dev/pts"):

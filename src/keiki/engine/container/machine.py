@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 
-from keiki.engine.container import guest_network, linux, survivors
+from keiki.engine.container import guest_network, guest_processes, linux, survivors
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.capture import Capture
 from keiki.engine.container.checkpoint import ContainerCheckpoint
@@ -88,8 +88,8 @@ class ContainerMachine:
         return guest_network.open_socket(self._running(), family, kind)
 
     def set_hostname(self, name: str) -> None:
-        with suppress(ProcessLookupError), linux.entered(self._running(), linux.CLONE_NEWUTS):
-            socket.sethostname(name)
+        with suppress(ProcessLookupError):
+            guest_processes.set_hostname(self._running(), name)
 
     async def capture(self, *, memory: bool = True, stop: bool = False) -> ContainerCheckpoint:
         return await to_completion(self._capture(memory, stop), ContainerCheckpoint.release)

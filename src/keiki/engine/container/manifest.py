@@ -24,6 +24,9 @@ class Memory:
     """In the regions."""
     plain_bytes: int
     """In CRIU's own images, of which every machine gets a private copy."""
+    locks_network: bool
+    """Whether a restore has TCP connections to keep packets from."""
+    hostname: str
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,14 @@
 import os
 from contextlib import ExitStack
 
-from keiki.engine.container import guest_mounts, guest_network, jail, linux, metrics
+from keiki.engine.container import (
+    guest_mounts,
+    guest_network,
+    guest_processes,
+    jail,
+    linux,
+    metrics,
+)
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError, Operation, converse
 from keiki.engine.container.host import Host
@@ -24,11 +31,13 @@ async def restore(
             for path in berth.cgroup.entrances()
         ]
         into = Surroundings(berth.namespace, entrances, berth.owner)
-        worker = zygote.fork_restore(into, plain=host.plain and not memory.regions)
+        plain = host.plain and not memory.regions
+        worker = zygote.fork_restore(into, plain=plain, locks_network=memory.locks_network)
     first: list[int] = []
 
     async def namespaces_exist(pid: int) -> None:
         first.extend([pid, os.pidfd_open(pid)])
+        guest_processes.set_hostname(first[1], memory.hostname)
         await guest_network.prepare(pid, wiring)
 
     try:

@@ -3,8 +3,10 @@
  * them, so the kernel shares them copy-on-write. zygote.py is the other end and makes every
  * decision; the structures here mirror its own. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/netlink.h>
 #include <linux/securebits.h>
 #include <pthread.h>
 #include <sched.h>
@@ -30,13 +32,14 @@
 #define MAX_SKIPS 4096
 #define CHANNEL 3 /* where criu is told to find its socket */
 #define PAGEMAP_SCAN_REQUEST 0xC0606610ul
+#define NFTABLES "/usr/lib/x86_64-linux-gnu/libnftables.so.1"
 #define RW (PROT_READ | PROT_WRITE)
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 enum { DERIVE, DUMP, RESTORE };
 enum { DROP, READ_FILE, READ_SHARED, READ_OWNED };
 
-struct request { uint64_t kind, plain, owner; };
+struct request { uint64_t kind, plain, owner, locks_network; };
 struct plan { uint64_t arena, regions, steps; };
 struct region { uint64_t address, size, inherit, inherit_size, aligned_pid, phase; };
 struct step { uint64_t kind, region, offset, size, from, pid, compare; };
@@ -46,6 +49,7 @@ struct ledger { uint64_t pid, moved, copied, skips; struct skip skip[MAX_SKIPS];
 static struct region *regions;
 static uint64_t region_count;
 static struct ledger *ledger;        /* shared with the daemon, for one dump or restore */
+static int dumping;
 static uint64_t premap, premap_size; /* where criu gathers this task's mappings */
 
 static int within(uint64_t start, uint64_t size, uint64_t outer, uint64_t outer_size) {
@@ -142,16 +146,20 @@ static int load(int plan_fd, int pages_fd) {
 /* Serving */
 
 static void be_root(void) { syscall(SYS_setresuid, -1, 0, -1); }
+static void hide_regions(void) { madvise((void *)ARENA_SIZE, 2 * ARENA_SIZE, MADV_DONTFORK); }
+static void show_regions(void) { madvise((void *)ARENA_SIZE, 2 * ARENA_SIZE, MADV_DOFORK); }
 
-/* Descriptors: the channel, the ledger, then for a restore its mount namespace and cgroups. */
+/* Descriptors: the channel, the ledger, then for a dump its UTS namespace, and for a restore its
+ * mount namespace and cgroups. */
 static int become_worker(const struct request *request, const int *fds, int count) {
     ledger = map(0, sizeof *ledger, RW, MAP_SHARED, fds[1], 0);
     if (ledger == MAP_FAILED) return 0;
     ledger->pid = getpid();
+    if (count < 3 || setns(fds[2], 0)) return 0;
     if (request->kind == RESTORE) {
         for (int i = 3; i < count; i++)
             if (write(fds[i], "0", 1) != 1) return 0;
-        if (count < 3 || setns(fds[2], CLONE_NEWNS) || unshare(CLONE_NEWCGROUP)) return 0;
+        if (unshare(CLONE_NEWCGROUP | CLONE_NEWUTS)) return 0;
     }
     /* The kernel counts a user namespace's inotify instances, queued signals and the like against
      * the effective user that made it. Give each sandbox its own, in place of root's. */
@@ -159,8 +167,11 @@ static int become_worker(const struct request *request, const int *fds, int coun
         if (prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP) || seteuid(request->owner)) return 0;
         setfsuid(0);
         prctl(PR_SET_DUMPABLE, 0);
-        if (request->kind == RESTORE) pthread_atfork(NULL, NULL, be_root); /* criu's helpers */
     }
+    /* Only criu's helpers come from libc's fork. */
+    if (request->kind == RESTORE) pthread_atfork(hide_regions, show_regions, be_root);
+    if (request->locks_network && !request->plain) dlopen(NFTABLES, RTLD_NOW | RTLD_GLOBAL);
+    dumping = request->kind == DUMP;
     signal(SIGCHLD, SIG_DFL);
     return dup2(fds[0], CHANNEL) >= 0 && fcntl(CHANNEL, F_SETFD, 0) == 0 && dup2(1, 0) == 0;
 }
@@ -181,8 +192,7 @@ __attribute__((constructor)) static void serve(int argc, char **argv) {
     struct request request;
     int fds[MAX_FDS], count;
     if (argc < 2 || !getenv("KEIKI_ZYGOTE")) return;
-    unsetenv("KEIKI_ZYGOTE");
-    unsetenv("LD_PRELOAD");
+    environ[0] = NULL;
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     signal(SIGCHLD, SIG_IGN);
     while ((count = receive(&request, fds)) >= 2) {
@@ -205,6 +215,16 @@ __attribute__((constructor)) static void serve(int argc, char **argv) {
 }
 
 /* What criu calls */
+
+void *gnutls_free; /* this library stands in for two that criu links: see jail.py */
+
+/* The child that dumps the network namespace has only connection tracking left to save. Guests
+ * have none, and walking the host's table to learn that takes longer than the rest of a dump. */
+int socket(int domain, int type, int protocol) {
+    if (dumping && domain == AF_NETLINK && protocol == NETLINK_NETFILTER && ledger->pid != (uint64_t)getpid())
+        _exit(0);
+    return syscall(SYS_socket, domain, type, protocol);
+}
 
 uid_t geteuid(void) { return getuid(); } /* see become_worker */
 

@@ -16,7 +16,7 @@ from keiki.errors import EngineError
 ARENA_SIZE = 16 << 40
 MAX_SKIPS = 4095
 
-_REQUEST = struct.Struct("3Q")
+_REQUEST = struct.Struct("4Q")
 _LEDGER = struct.Struct("4Q")
 _SKIP = struct.Struct("3Q")
 _LEDGER_SIZE = _LEDGER.size + _SKIP.size * (MAX_SKIPS + 1)
@@ -74,13 +74,15 @@ class Zygote:
         self.arena = arena
 
     @classmethod
-    def spawn(cls, program: str, library: str) -> tuple[Self, subprocess.Popen[bytes]]:
+    def spawn(
+        cls, program: str, library: str, stand_ins: str
+    ) -> tuple[Self, subprocess.Popen[bytes]]:
         """The empty zygote that all others descend from, and that reaps every machine."""
         ours, theirs = _socket_pair()
         with theirs:
             process = subprocess.Popen(
                 [program, "swrk", "3"],
-                env={"LD_PRELOAD": library, "KEIKI_ZYGOTE": "1", "LD_BIND_NOW": "1"},
+                env={"LD_PRELOAD": library, "KEIKI_ZYGOTE": "1", "LD_LIBRARY_PATH": stand_ins},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -109,7 +111,7 @@ class Zygote:
                 file.write(plan)
                 file.flush()
                 fds = [theirs.fileno(), file.fileno(), *([] if pages is None else [pages])]
-                self._send(_REQUEST.pack(_Request.DERIVE, 0, 0), fds)
+                self._send(_REQUEST.pack(_Request.DERIVE, 0, 0, 0), fds)
             reply = await asyncio.get_running_loop().sock_recv(ours, 8)
             pid = int.from_bytes(reply, "little", signed=True)
             if pid <= 0:
@@ -120,12 +122,13 @@ class Zygote:
             raise
         return Zygote(ours, pid, self.child_arena)
 
-    def fork_dump(self, owner: int, *, plain: bool) -> Worker:
-        return self._fork(_REQUEST.pack(_Request.DUMP, plain, owner), [])
+    def fork_dump(self, owner: int, uts: int, *, plain: bool, locks_network: bool) -> Worker:
+        """It joins the guest's UTS namespace, which CRIU then spends no process on, either way."""
+        return self._fork(_REQUEST.pack(_Request.DUMP, plain, owner, locks_network), [uts])
 
-    def fork_restore(self, into: Surroundings, *, plain: bool) -> Worker:
+    def fork_restore(self, into: Surroundings, *, plain: bool, locks_network: bool) -> Worker:
         """With `plain`, the worker is an ordinary `criu`, without this library."""
-        request = _REQUEST.pack(_Request.RESTORE, plain, into.owner)
+        request = _REQUEST.pack(_Request.RESTORE, plain, into.owner, locks_network)
         return self._fork(request, [into.mount_namespace, *into.cgroup_files])
 
     def close(self) -> None:
