@@ -10,6 +10,7 @@ from keiki.engine.container.id_ranges import IdRange
 from keiki.engine.container.pool import new_name
 from keiki.engine.container.threads import in_thread
 from keiki.engine.container.upper import Upper
+from keiki.engine.container.write_tracking import WriteTracker
 from keiki.engine.interface import Resources
 
 
@@ -24,6 +25,7 @@ class Berth:
         self.cgroup: Cgroup = host.cgroup.child(self.name)
         self.folder: Path = host.pool.machines / self.name
         self.upper = Upper(self.folder, origin.manifest.layers, host.layers)
+        self.write_tracker = WriteTracker()
         self._host = host
         self._ids: IdRange | None = None
         self._namespace: int | None = None
@@ -75,6 +77,7 @@ class Berth:
 
     def _take_apart(self) -> None:
         self.cgroup.destroy()
+        self.write_tracker.close()
         self.leave_namespace()
         self.upper.pin_borrowed()
         self._host.pool.discard(self.folder)

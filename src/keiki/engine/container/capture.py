@@ -3,23 +3,23 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 
-from keiki.engine.container import criu_images, guest_processes, live_memory, metrics
+from keiki.engine.container import criu_images, guest_processes, metrics
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError
 from keiki.engine.container.dump import dump
 from keiki.engine.container.guest_processes import GuestProcess
 from keiki.engine.container.host import Host
-from keiki.engine.container.live_memory import Area, MissedAreasError, Planned
+from keiki.engine.container.live_memory import LiveMemory, Loaded, MissedAreasError
 from keiki.engine.container.manifest import Manifest, Memory
 from keiki.engine.container.pool import new_name
+from keiki.engine.container.regions import Region
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.threads import both, in_thread
-from keiki.engine.container.zygote import Worker, Zygote
+from keiki.engine.container.zygote import Worker
 from keiki.errors import EngineError
 
 # The waits before each further try. Most failures are a state that a busy guest soon leaves.
@@ -54,12 +54,10 @@ class Capture:
         self._hostname = guest_processes.hostname(pid)
         self._folder = host.pool.checkpoints / self._name
         self._images = self._folder / "images"
-        self._unsuitable: set[Area] = set()
         self._lock_network = host.plain
         self._processes: list[GuestProcess] = []
-        self._skipped: list[Area] = []
         self._files: tuple[tuple[str, ...], Seed] | None = None
-        self._memory: tuple[Zygote, Planned] | None = None
+        self._memory: LiveMemory | None = None
         self._result: ContainerCheckpoint | None = None
 
     async def of_files(self) -> ContainerCheckpoint:
@@ -84,15 +82,19 @@ class Capture:
         """`base` is in use by the caller, and its zygote is forked to make the new one."""
         zygote = await (base.load() if base else self._host.empty_zygote())
 
+        if not self._host.plain:
+            self._memory = LiveMemory(self._berth, Loaded(zygote, base.regions if base else ()))
+
         async def work() -> None:
+            if self._memory and not self._stop:
+                await self._memory.copy_ahead()
             waits = iter(_RETRY_SECONDS)
             while True:
                 try:
-                    return await self._dump(base, zygote)
+                    return await self._dump(base)
                 except _NeedsLockError:
                     self._lock_network = True
-                except MissedAreasError as error:
-                    self._unsuitable |= error.areas
+                except MissedAreasError:
                     if next(waits, None) is None:
                         raise EngineError("The sandbox's mappings keep changing") from None
                 except CriuFailedError as error:
@@ -102,7 +104,6 @@ class Capture:
                     _log.debug("A dump is tried again: %s", error)
                     await asyncio.sleep(wait)
                 metrics.DUMP_RETRIES.inc()
-                self._forget()
                 for part in self._images, self._folder / "seed":
                     await in_thread(shutil.rmtree, part, True)
 
@@ -114,7 +115,8 @@ class Capture:
             self._folder.mkdir(0o711)
             await work()
         except BaseException as error:
-            self._forget()
+            if self._memory:
+                self._memory.close()
             if self._result:
                 self._result.release()
             self._host.pool.discard(self._folder)
@@ -124,13 +126,13 @@ class Capture:
         assert self._result
         return self._result
 
-    async def _dump(self, base: ContainerCheckpoint | None, zygote: Zygote) -> None:
+    async def _dump(self, base: ContainerCheckpoint | None) -> None:
         stopped = False
 
         async def when_dumped() -> None:
             nonlocal stopped
             written = await in_thread(criu_images.files_being_written, self._images)
-            await both(self._take_files(written), self._take_memory(base, zygote))
+            await both(self._take_files(written), self._take_memory())
             if self._stop:
                 await self._finish_dump(base)
                 stopped = True
@@ -157,45 +159,40 @@ class Capture:
         self._processes = await in_thread(guest_processes.survey, self._berth.cgroup.pids())
         if not self._lock_network and guest_processes.has_connections(self._pid):
             raise _NeedsLockError
-        if not self._host.plain:
-            self._skipped = live_memory.areas_to_skip(self._processes, self._unsuitable)
-            worker.skip(self._skipped)
+        if self._memory:
+            worker.skip(self._memory.areas_to_skip(self._processes))
 
     async def _take_files(self, written: Collection[str], *, reopened: bool = True) -> None:
         self._files = await self._berth.upper.capture(
             f"/proc/{self._pid}/root", written, self._folder / "seed", reopened=reopened
         )
 
-    async def _take_memory(self, base: ContainerCheckpoint | None, zygote: Zygote) -> None:
-        if not self._host.plain:
-            regions = base.regions if base else ()
-            planned = await in_thread(
-                live_memory.plan, self._images, self._processes, self._skipped, zygote, regions
-            )
-            self._memory = await zygote.derive(planned.plan), planned
+    async def _take_memory(self) -> None:
+        if self._memory:
+            await self._memory.copy(self._images, self._processes)
 
     async def _finish_dump(self, base: ContainerCheckpoint | None) -> None:
         assert self._files
-        planned = self._memory[1] if self._memory else Planned((), b"", 0, 0)
+        regions = self._memory.loaded.regions if self._memory else ()
         locks_network = self._host.plain or (
             self._lock_network and criu_images.has_connections(self._images)
         )
-        plain_bytes = await in_thread(self._edit_images, planned, locks_network)
+        plain_bytes = await in_thread(self._edit_images, regions, locks_network)
         memory = Memory(
             self._host.criu.version,
             self._runtime,
-            planned.regions,
-            planned.shared_bytes,
+            regions,
+            self._memory.loaded.shared_bytes if self._memory else 0,
             plain_bytes,
             locks_network,
             self._hostname,
         )
         await self._finish(Manifest(self._files[0], memory), base)
 
-    def _edit_images(self, planned: Planned, locks_network: bool) -> int:
+    def _edit_images(self, regions: Sequence[Region], locks_network: bool) -> int:
         criu_images.make_portable(self._images)
         if not self._host.plain:
-            criu_images.hand_over(self._images, planned.regions)
+            criu_images.hand_over(self._images, regions)
             criu_images.drop_cgroups(self._images)
             if self._lock_network and not locks_network:
                 criu_images.set_network_lock(self._images, criu_images.LOCK_NOTHING)
@@ -210,16 +207,10 @@ class Capture:
         )
         self._result = result
         if self._memory:
-            result.zygote, result.resident_bytes = self._memory[0], self._memory[1].new_bytes
+            loaded = self._memory.detach()
+            result.zygote, result.resident_bytes = loaded.zygote, loaded.new_bytes
             result.set_parent(base)
-            self._memory = None
         if self._stop:
             await result.store()
             await self._stop()
             result.evict()
-
-    def _forget(self) -> None:
-        if self._memory:
-            with suppress(OSError):
-                self._memory[0].close()
-        self._memory = self._files = None

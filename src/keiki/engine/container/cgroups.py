@@ -93,6 +93,9 @@ class Cgroup:
         name = "cgroup.procs" if self._unified else "tasks"
         return [f"{folder}/{name}" for folder in self._distinct]
 
+    def members_file(self) -> str:
+        return f"{self._folders['pids']}/cgroup.procs"
+
     def pids(self) -> list[int]:
         return [int(pid) for pid in self._read("pids", "cgroup.procs").split()]
 

@@ -14,6 +14,7 @@ MAX_MAPPINGS = 500_000
 MAX_DESCRIPTORS = 200_000
 
 _GUEST_PID = re.compile(r"^NSpid:.*\t(\d+)$", re.MULTILINE)
+_PARENT = re.compile(r"^PPid:\t(\d+)$", re.MULTILINE)
 _ANONYMOUS = re.compile(r"^(\w+)-(\w+) r..p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*)?$", re.MULTILINE)
 _SHARED_FILE = re.compile(r"^\S+ ...s \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
 _LISTENING = "0A"
@@ -23,6 +24,7 @@ _TIME_WAIT = "06"
 @dataclass(frozen=True)
 class GuestProcess:
     host_pid: int
+    host_parent: int
     pid: int
     maps: str
 
@@ -38,7 +40,7 @@ def survey(host_pids: Iterable[int]) -> list[GuestProcess]:
     processes, mappings, descriptors = [], 0, 0
     for host_pid in host_pids:
         try:
-            pid = int(_GUEST_PID.findall(linux.read_text(f"/proc/{host_pid}/status"))[0])
+            status = linux.read_text(f"/proc/{host_pid}/status")
             maps = linux.read_text(f"/proc/{host_pid}/maps")
             descriptors += len(os.listdir(f"/proc/{host_pid}/fd"))
         except (FileNotFoundError, ProcessLookupError):
@@ -50,8 +52,17 @@ def survey(host_pids: Iterable[int]) -> list[GuestProcess]:
         ):
             if count > most:
                 raise EngineError(f"The sandbox has more than the {most:,} {what} a snapshot takes")
-        processes.append(GuestProcess(host_pid, pid, maps))
+        parent, pid = (int(field.findall(status)[0]) for field in (_PARENT, _GUEST_PID))
+        processes.append(GuestProcess(host_pid, parent, pid, maps))
     return processes
+
+
+def anonymous_bytes(host_pid: int) -> int:
+    try:
+        _, resident, in_files, *_ = linux.read_text(f"/proc/{host_pid}/statm").split()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return (int(resident) - int(in_files)) * linux.PAGE
 
 
 def hostname(host_pid: int) -> str:

@@ -22,6 +22,8 @@ from keiki.engine.interface import Usage, Wiring
 from keiki.errors import EngineError
 from keiki.guest.protocol import ADDRESS
 
+_LINGER_SECONDS = 30
+
 
 class ContainerMachine:
     def __init__(
@@ -37,6 +39,7 @@ class ContainerMachine:
         self.runtime = memory.runtime if memory else host.runtime.digest
         self.left = False
         self._last_capture: ContainerCheckpoint | None = None
+        self._lingering: tuple[ContainerCheckpoint, asyncio.TimerHandle] | None = None
         self._capturing = asyncio.Lock()
         self._cause: str | None = None
         self._ended = asyncio.Event()
@@ -69,6 +72,8 @@ class ContainerMachine:
                 asyncio.get_running_loop().remove_reader(self._pidfd)
                 os.close(self._pidfd)
                 self.cleared.cancel()
+                self._linger(None)
+                self.berth.write_tracker.close()
 
     async def rewire(self, wiring: Wiring) -> None:
         self._running()
@@ -152,6 +157,7 @@ class ContainerMachine:
                     if first and not base:
                         origin.stand_in = result
                 self._last_capture = result
+                self._linger(result if self.berth.write_tracker.active and not stop else None)
             else:
                 result = await capture.of_files()
         if stop:
@@ -167,6 +173,17 @@ class ContainerMachine:
             yield
         finally:
             mark.unlink(missing_ok=True)
+
+    def _linger(self, capture: ContainerCheckpoint | None) -> None:
+        """Keep a large machine's last capture for a while, since the next one is a change to it."""
+        if self._lingering:
+            self._lingering[0].end_use()
+            self._lingering[1].cancel()
+        self._lingering = None
+        if capture:
+            capture.use()
+            timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._linger, None)
+            self._lingering = capture, timer
 
     def _base(self) -> ContainerCheckpoint | None:
         """The checkpoint whose memory is most like this machine's now."""
@@ -186,4 +203,5 @@ class ContainerMachine:
     async def _clear_when_ended(self) -> None:
         await self._ended.wait()
         async with self._capturing:
+            self._linger(None)
             await self.berth.clear()

@@ -7,6 +7,24 @@ from dataclasses import dataclass
 from keiki.engine.container.linux import HUGE_PAGE, PAGE
 
 
+@dataclass(frozen=True)
+class Inheritance:
+    """The front of a region that continues another, of the parent checkpoint or parent process."""
+
+    index: int
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Borrowing:
+    """A region that is restored as a part of its parent process's, with patches."""
+
+    front: Inheritance
+    patches: tuple[tuple[int, int], ...]
+    """The offset and size of each stretch that differs. The region holds no other pages."""
+
+
 @dataclass(frozen=True, order=True)
 class Region:
     pid: int
@@ -15,15 +33,7 @@ class Region:
     size: int
     premap_offset: int
     """How far into CRIU's staging area the restore puts it, on its way to `start`."""
-
-
-@dataclass(frozen=True)
-class Inheritance:
-    """The front of a region that continues a region of the parent checkpoint."""
-
-    index: int
-    offset: int
-    size: int
+    borrowing: Borrowing | None = None
 
 
 def lay_out(regions: Sequence[Region]) -> list[int]:

@@ -40,14 +40,17 @@ enum { DERIVE, DUMP, RESTORE };
 enum { DROP, READ_FILE, READ_SHARED, READ_OWNED };
 
 struct request { uint64_t kind, plain, owner, locks_network; };
-struct plan { uint64_t arena, regions, steps; };
-struct region { uint64_t address, size, inherit, inherit_size, aligned_pid, phase; };
+struct plan { uint64_t arena, regions, patches, steps, running; };
+struct region { uint64_t address, size, inherit, inherit_size, aligned_pid, phase,
+                lender, lent_offset, lent_size, first_patch, patches, placed; };
+struct patch { uint64_t offset, size; };
 struct step { uint64_t kind, region, offset, size, from, pid, compare; };
 struct skip { uint64_t pid, start, end; };
 struct ledger { uint64_t pid, moved, copied, skips; struct skip skip[MAX_SKIPS]; };
 
 static struct region *regions;
-static uint64_t region_count;
+static struct patch *patches;
+static uint64_t region_count, patch_count;
 static struct ledger *ledger;        /* shared with the daemon, for one dump or restore */
 static int dumping;
 static uint64_t premap, premap_size; /* where criu gathers this task's mappings */
@@ -110,14 +113,15 @@ static int load(int plan_fd, int pages_fd) {
     char *scratch = map(0, HUGE_PAGE, RW, ANONYMOUS, -1, 0), path[32];
     if (plan == MAP_FAILED || scratch == MAP_FAILED) return 0;
     struct region *planned = (void *)(plan + 1);
-    struct step *steps = (void *)(planned + (uint32_t)plan->regions);
+    region_count = (uint32_t)plan->regions, patch_count = (uint32_t)plan->patches;
+    size_t tables = region_count * sizeof *regions + patch_count * sizeof *patches;
+    struct step *steps = (void *)((char *)planned + tables);
     uint64_t old_arena = 3 * ARENA_SIZE - plan->arena, reading = 0;
     errno = EINVAL;
     if (plan->arena != ARENA_SIZE && old_arena != ARENA_SIZE) return 0;
     if ((char *)(steps + (uint32_t)plan->steps) != (char *)plan + st.st_size) return 0;
-    region_count = (uint32_t)plan->regions;
-    if (!(regions = realloc(regions, region_count * sizeof *regions + 1))) return 0;
-    memcpy(regions, planned, region_count * sizeof *regions);
+    if (!(regions = realloc(regions, tables + 1))) return 0;
+    patches = (void *)((struct region *)memcpy(regions, planned, tables) + region_count);
     for (struct region *r = regions; r < regions + region_count; r++) {
         if (!within(r->address, r->size, plan->arena, ARENA_SIZE) ||
             map(r->address, r->size, RW, ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == MAP_FAILED)
@@ -137,8 +141,9 @@ static int load(int plan_fd, int pages_fd) {
             if ((pages_fd = open(path, O_RDONLY)) < 0) return 0;
         }
         char *at = (char *)regions[s->region].address + s->offset;
-        if (s->kind == DROP ? madvise(at, s->size, MADV_DONTNEED) : !fill(s, pages_fd, scratch))
-            return 0;
+        if (s->kind != DROP && fill(s, pages_fd, scratch)) continue;
+        if ((s->kind != DROP && !plan->running) || madvise(at, s->size, MADV_DONTNEED)) return 0;
+        madvise((void *)regions[s->region].address, regions[s->region].size, MADV_NOHUGEPAGE);
     }
     return !munmap(scratch, HUGE_PAGE) && !munmap(plan, st.st_size);
 }
@@ -228,20 +233,39 @@ int socket(int domain, int type, int protocol) {
 
 uid_t geteuid(void) { return getuid(); } /* see become_worker */
 
+static int apply_patches(const struct region *r) {
+    if (!within(r->first_patch, r->patches, 0, patch_count) || mprotect((void *)r->placed, r->size, RW))
+        return 0;
+    for (struct patch *p = patches + r->first_patch; p < patches + r->first_patch + r->patches; p++) {
+        if (!within(p->offset, p->size, 0, r->size)) return 0;
+        memcpy((char *)r->placed + p->offset, (char *)r->address + p->offset, p->size);
+    }
+    return 1;
+}
+
 static void *place(uint64_t at, size_t size, int prot, int flags, uint64_t index) {
     if (!within(index, 1, 0, region_count) || regions[index].size != size ||
         !within(at, size, premap, premap_size))
         return MAP_FAILED;
-    char *from = (char *)regions[index].address, *to = (char *)at;
-    if (move((uint64_t)from, size, at, size)) {
+    struct region *r = &regions[index];
+    char *from = (char *)r->address, *to = (char *)(r->placed = at);
+    size_t from_size = size;
+    if (r->lent_size) { /* this task is a fork of the one that placed the lender */
+        if (!within(r->lender, 1, 0, region_count) || !regions[r->lender].placed ||
+            !within(r->lent_offset, r->lent_size, 0, regions[r->lender].size) || r->lent_size > size)
+            return MAP_FAILED;
+        from = (char *)regions[r->lender].placed + r->lent_offset, from_size = r->lent_size;
+    }
+    if (move((uint64_t)from, from_size, at, size)) {
         __atomic_add_fetch(&ledger->moved, 1, __ATOMIC_RELAXED);
     } else {
         static const char zeros[PAGE];
         if (map(at, size, RW, flags | ANONYMOUS, -1, 0) == MAP_FAILED) return MAP_FAILED;
-        for (size_t i = 0; i < size; i += PAGE)
+        for (size_t i = 0; i < from_size; i += PAGE)
             if (memcmp(from + i, zeros, PAGE)) memcpy(to + i, from + i, PAGE);
         __atomic_add_fetch(&ledger->copied, 1, __ATOMIC_RELAXED);
     }
+    if (r->lent_size && !apply_patches(r)) return MAP_FAILED;
     return prot != RW && mprotect(to, size, prot) ? MAP_FAILED : to;
 }
 

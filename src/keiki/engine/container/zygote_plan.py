@@ -12,8 +12,9 @@ from keiki.engine.container.frames import ABSENT, Frames, Mask
 from keiki.engine.container.linux import HUGE_PAGE, PAGE
 from keiki.engine.container.regions import Region, inheritance, lay_out
 
-_HEAD = struct.Struct("3Q")
-_REGION = struct.Struct("6Q")
+_HEAD = struct.Struct("5Q")
+_REGION = struct.Struct("12Q")
+_PATCH = struct.Struct("2Q")
 _STEP = struct.Struct("7Q")
 
 
@@ -32,6 +33,8 @@ class Content:
     position: int
     host_pid: int = 0
     exclusive: Mask | None = None
+    unwritten: Mask | None = None
+    """Since the zygote that will be forked took its copy of them."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,22 @@ class Base:
 
 
 def make_plan(
-    regions: Sequence[Region], contents: Sequence[Content], arena: int, base: Base
+    regions: Sequence[Region],
+    contents: Sequence[Content],
+    arena: int,
+    base: Base,
+    *,
+    running: bool = False,
 ) -> tuple[bytes, int]:
-    """The plan for zygote.c, and at most how many bytes of new memory it takes."""
+    """The plan for zygote.c, and at most how many bytes of new memory it takes.
+
+    If the guest is `running`, pages that can no longer be read are left out.
+    """
     base_offsets = lay_out(base.regions)
     largest = {r.pid: r for r in sorted(regions, key=lambda r: r.size) if r.size >= HUGE_PAGE}
-    table, steps, new_pages = [], [], 0
+    table: list[bytes] = []
+    patches: list[bytes] = []
+    steps, new_pages = [], 0
     for index, (region, offset) in enumerate(zip(regions, lay_out(regions), strict=True)):
         content = contents[index]
         before = np.zeros_like(content.frames)
@@ -61,9 +74,12 @@ def make_plan(
             source = base.arena + at
         aligned_pid = region.pid if largest.get(region.pid) is region else 0
         phase = (region.start - region.premap_offset) % HUGE_PAGE
-        table.append(_REGION.pack(arena + offset, region.size, source, size, aligned_pid, phase))
+        own = arena + offset, region.size, source, size, aligned_pid, phase
+        table.append(_REGION.pack(*own, *_borrowed(region, patches), 0))
         had, has = before != ABSENT, content.frames != ABSENT
         wanted = has & ~frames.same(content.frames, before)
+        if content.unwritten is not None:
+            wanted &= ~(content.unwritten & had)
         new_pages += int(np.count_nonzero(wanted))
         steps += [_STEP.pack(_Step.DROP, index, *run, 0, 0, 0) for run in frames.runs(had & ~has)]
         for kind, pages in _ways_to_read(content, wanted):
@@ -72,7 +88,17 @@ def make_plan(
                     _STEP.pack(kind, index, at, n, content.position + at, content.host_pid, compare)
                     for at, n in frames.runs(chosen)
                 ]
-    return b"".join([_HEAD.pack(arena, len(table), len(steps)), *table, *steps]), new_pages * PAGE
+    head = _HEAD.pack(arena, len(table), len(patches), len(steps), running)
+    return b"".join([head, *table, *patches, *steps]), new_pages * PAGE
+
+
+def _borrowed(region: Region, patches: list[bytes]) -> tuple[int, ...]:
+    """Appends the region's patches, and returns the fields that describe its borrowing."""
+    if not region.borrowing:
+        return 0, 0, 0, 0, 0
+    front, first = region.borrowing.front, len(patches)
+    patches += (_PATCH.pack(*patch) for patch in region.borrowing.patches)
+    return front.index, front.offset, front.size, first, len(patches) - first
 
 
 def _ways_to_read(content: Content, wanted: Mask) -> list[tuple[_Step, Mask]]:
