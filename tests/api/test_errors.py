@@ -1,7 +1,11 @@
 """Whatever goes wrong, each listener answers in its own dialect's shape."""
 
 import gzip
+import json
+import socket
+from http.client import HTTPResponse
 
+import httpx
 import pytest
 
 from keiki.api.common import MAX_JSON_BYTES
@@ -68,3 +72,28 @@ def test_malformed_json(refusal):
 def test_malformed_id(refusal, sandbox_id):
     reply, _ = refusal("GET", f"/sandboxes/{sandbox_id}")
     assert reply.status_code == 400
+
+
+@pytest.mark.parametrize("listener", ["url", "crucible_url"])
+@pytest.mark.parametrize(
+    ("head", "cause"),
+    [
+        (b"GET /%b HTTP/1.1" % (b"x" * 40_000), "32768"),
+        (b"GET / HTTP/1.1\r\nX-API-Key: secret%b" % (b"x" * 40_000), "32768"),
+        (b"GET / HTTP/1.1\r\nX-API-Key: secret\0", "header"),
+        (b"POST / HTTP/1.1\r\nContent-Length: -1", "Content-Length"),
+        (b"\x16\x03\x01", "malformed"),
+    ],
+    ids=["long URL", "long header", "NUL in a header", "negative length", "TLS"],
+)
+def test_malformed_http(server, listener, head, cause):
+    url = httpx.URL(getattr(server, listener))
+    with socket.create_connection((url.host, url.port)) as connection:
+        connection.sendall(head + b"\r\nHost: localhost\r\n\r\n")
+        with HTTPResponse(connection) as reply:
+            reply.begin()
+            body = json.load(reply)
+    message = body["message" if listener == "url" else "error"]
+    assert reply.status == 400
+    assert cause in message
+    assert "secret" not in message

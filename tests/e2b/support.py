@@ -1,9 +1,10 @@
 """Raw HTTP, for what the SDK will not send or does not show."""
 
 import json
+import re
 import socket
-import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 from e2b import Sandbox
@@ -16,6 +17,11 @@ STREAM = {"Content-Type": "application/connect+json"}
 def in_parallel(function, items, threads=20):
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
+
+
+def resident_bytes(server):
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) * 1024
 
 
 def output(sandbox, command, **options):
@@ -43,13 +49,20 @@ def framed(*messages):
     return b"".join(frame(json.dumps(message).encode()) for message in messages)
 
 
+def frames_in(chunks):
+    """Yield each frame's flags and JSON as it arrives."""
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        while len(data) >= 5 and len(data) >= (end := 5 + int.from_bytes(data[1:5])):
+            yield data[0], json.loads(data[5:end])
+            del data[:end]
+    assert not data, "the stream ends inside a frame"
+
+
 def unframed(data):
     """A finished stream's messages, and its trailer."""
-    frames = []
-    while data:
-        flags, size = struct.unpack_from(">BI", data)
-        frames.append((flags, json.loads(data[5 : 5 + size])))
-        data = data[5 + size :]
+    frames = list(frames_in([data]))
     assert [flags for flags, _ in frames] == [0] * (len(frames) - 1) + [2]
     return [message for _, message in frames[:-1]], frames[-1][1]
 

@@ -3,23 +3,24 @@
 import gzip
 import hashlib
 import random
-import re
-from pathlib import Path
 
 import pytest
 from e2b import FileNotFoundException, FileType, InvalidArgumentException, Sandbox
 
 from keiki.guest.entries import STAGING_PREFIX
-from tests.e2b.support import address, forks_of, keyless, output, refusal, start_post
+from tests.e2b.support import (
+    address,
+    forks_of,
+    keyless,
+    output,
+    refusal,
+    resident_bytes,
+    start_post,
+)
 from tests.harness import wait_until
 
 RAW = {"Content-Type": "application/octet-stream"}
 MIB = 1 << 20
-
-
-def resident_bytes(server):
-    status = Path(f"/proc/{server.pid}/status").read_text()
-    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) * 1024
 
 
 def test_every_form_of_upload_round_trips(sandbox):
@@ -84,6 +85,9 @@ def test_names_stay_as_written(sandbox):
     assert [sandbox.files.read(name) for name in names] == names
     sandbox.files.write('/tmp/quote"\nline', "one")
     assert sandbox.files.read('/tmp/quote"\nline') == "one"
+    longest = "/tmp" + ("/" + "é" * 127) * 15
+    assert sandbox.files.write(longest, "two").path == longest
+    assert sandbox.files.read(longest) == "two"
 
 
 def test_entries_folders_and_metadata(sandbox):

@@ -1,6 +1,7 @@
 """Puts the engine, the core and the two listeners together."""
 
 import asyncio
+import ctypes
 import gc
 import ipaddress
 import logging
@@ -16,6 +17,7 @@ from pathlib import Path
 from aiohttp import web
 
 from keiki.api import crucible, e2b
+from keiki.api.common import Runner
 from keiki.cli.address import Address, announce
 from keiki.cli.setup import prepare_aloud
 from keiki.core import BaseRoot, Core, Settings
@@ -33,9 +35,17 @@ def prepare_process() -> Images:
     """Call before any thread exists, or only this one would get the private mounts."""
     isolate_mounts()
     os.umask(0o022)
+    _keep_freed_memory()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return prepare_aloud()
+
+
+def _keep_freed_memory() -> None:
+    """Or malloc returns each chunk of a transfer to the kernel, and faults the next one in."""
+    trim_threshold, mmap_threshold = -1, -3
+    for parameter in (trim_threshold, mmap_threshold):
+        ctypes.CDLL(None).mallopt(parameter, 16 << 20)
 
 
 def open_core(
@@ -86,7 +96,7 @@ async def _until_signalled(work: Coroutine[None, None, None]) -> None:
 
 @asynccontextmanager
 async def _serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=DRAIN_SECONDS)
+    runner = Runner(app, shutdown_timeout=DRAIN_SECONDS)
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=BACKLOG).start()

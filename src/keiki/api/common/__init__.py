@@ -7,6 +7,7 @@ from keiki.api.common.inputs import MAX_JSON_BYTES, parse_json, parse_text, read
 from keiki.api.common.listener import CORE, make_listener
 from keiki.api.common.problems import Problem, StatusError, problem_of
 from keiki.api.common.routes import Access, Call, Reply, RouteTable
+from keiki.api.common.runner import Runner
 
 __all__ = [
     "CORE",
@@ -17,6 +18,7 @@ __all__ = [
     "Problem",
     "Reply",
     "RouteTable",
+    "Runner",
     "StatusError",
     "bearer_token",
     "body_chunks",

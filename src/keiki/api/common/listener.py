@@ -14,24 +14,16 @@ from keiki.api.common.inputs import parse_text, read_json
 from keiki.api.common.openapi import describe
 from keiki.api.common.problems import problem_of
 from keiki.api.common.routes import PATH_PARAMETER, Access, Call, Reply, Route, RouteTable
+from keiki.api.common.runner import DIALECT
 from keiki.core import Core, Operation
 
 CORE = web.AppKey("core", Core)
-
-_CONNECTION_SETTINGS = {
-    # A dropped client cancels its handler, which is how its command or its fork is undone.
-    "handler_cancellation": True,
-    # E2B's clients keep idle connections for 300 s and do not replay a dropped request.
-    "keepalive_timeout": 620,
-    # Handlers decode with `body_chunks`, and a body on its way to a guest's port stays as it is.
-    "auto_decompress": False,
-}
 
 
 def make_listener(
     core: Core, dialect: Dialect, tables: Iterable[RouteTable], *, front: Sequence[Middleware] = ()
 ) -> web.Application:
-    """An application serving `tables`, and their description at /openapi.json.
+    """An application serving `tables`, and their description at /openapi.json. `Runner` runs it.
 
     `front` sees each request first, and may take traffic that has its own tokens and error shape.
     """
@@ -60,7 +52,8 @@ def make_listener(
     async def serve_document(request: web.Request) -> web.Response:
         return web.json_response(text=document())
 
-    app = web.Application(middlewares=[*front, answer_failures], handler_args=_CONNECTION_SETTINGS)
+    app = web.Application(middlewares=[*front, answer_failures])
+    app[DIALECT] = dialect
     app[CORE] = core
     app.router.add_get("/openapi.json", serve_document)
     # aiohttp joins a path's methods, as a 405's Allow header needs, only if they come together.

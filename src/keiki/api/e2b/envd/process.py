@@ -2,10 +2,11 @@
 
 import json
 import signal
-from binascii import b2a_base64
 from collections.abc import AsyncGenerator
+from itertools import groupby
 
 from aiohttp import web
+from pybase64 import b64encode
 from pydantic import TypeAdapter
 
 from keiki.api.common import RouteTable, StatusError
@@ -45,12 +46,21 @@ async def _events(
     visit: Visit, stream: ProcessStream, timeout: float | None, *, owner: bool
 ) -> AsyncGenerator[bytes, None]:
     yield b'{"event":{"start":{"pid":%d}}}' % stream.pid
+    arrived: list[Output] = []
     async for item in rpc.with_keepalives(visit.request, stream, timeout):
+        if isinstance(item, Output):
+            arrived.append(item)
+            if stream.ready:
+                continue
+        # What arrived together leaves as one event, which also spares the client.
+        for channel, pieces in groupby(arrived, lambda piece: piece.channel):
+            data = b64encode(b"".join(piece.data for piece in pieces))
+            yield b'{"event":{"data":{"%b":"%b"}}}' % (channel.encode(), data)
+        arrived.clear()
+        if isinstance(item, Output):
+            continue
         if item is None:
             yield b'{"event":{"keepalive":{}}}'
-        elif isinstance(item, Output):
-            data = b2a_base64(item.data, newline=False)
-            yield b'{"event":{"data":{"%b":"%b"}}}' % (item.channel.encode(), data)
         elif item.timed_out and owner:
             raise StatusError(504, "the command ran past its timeout and was killed")
         else:

@@ -87,6 +87,9 @@ async def with_keepalives(
     now = asyncio.get_running_loop().time
     deadline = now() + (timeout or float("inf"))
     while now() < deadline:
+        if stream.ready:
+            yield await anext(stream)
+            continue
         try:
             async with asyncio.timeout_at(min(now() + interval, deadline)):
                 item = await anext(stream)
