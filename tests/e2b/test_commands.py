@@ -137,6 +137,8 @@ def test_malformed_calls_get_connect_errors(server, envd):
     refusal(envd.post(f"/{START}", json={}), 415)
     reply = envd.post("/process.Process/SendSignal", json={"process": {}, "signal": 9})
     assert (reply.status_code, reply.json()["code"]) == (400, "invalid_argument")
+    reply = envd.post("/process.Process/List", headers={"Content-Type": "application/proto"})
+    assert (reply.status_code, reply.json()["code"]) == (415, "unimplemented")
     with keyless(server) as client:
         assert "E2b-Sandbox-Id" in refusal(client.get("/envs"), 400)
 

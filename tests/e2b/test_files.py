@@ -90,6 +90,19 @@ def test_names_stay_as_written(sandbox):
     assert sandbox.files.read(longest) == "two"
 
 
+def test_an_upload_that_would_be_stored_altered_is_refused(sandbox, envd):
+    def upload(ending):
+        head = b"--B\r\nContent-Disposition: form-data; name=file; filename=d/" + ending
+        multipart = {"Content-Type": "multipart/form-data; boundary=B"}
+        return envd.post("/files", content=head + b"\r\n\r\naGk=\r\n--B--\r\n", headers=multipart)
+
+    assert "utf-8" in refusal(upload(b"caf\xe9"), 400)
+    assert "binary" in refusal(upload(b"a\r\nContent-Transfer-Encoding: base64"), 400)
+    assert "UTF-8" in refusal(envd.post("/files?path=d/caf%E9", headers=RAW), 400)
+    assert not sandbox.files.exists("d")
+    assert upload("café".encode()).json()[0]["name"] == "café"
+
+
 def test_entries_folders_and_metadata(sandbox):
     files = sandbox.files
     assert files.make_dir("d/e")

@@ -3,6 +3,7 @@
 import re
 import time
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from aiohttp import BasicAuth, web
 from aiohttp.typedefs import Handler
@@ -90,6 +91,10 @@ async def by_token_or_signature(request: web.Request) -> Visit:
     # With a repeated name, one value could be signed and another used.
     if len(request.query) != len(set(request.query)):
         raise InvalidError("the query gives a parameter more than once")
+    try:
+        unquote(request.rel_url.raw_query_string, errors="strict")
+    except UnicodeDecodeError:
+        raise InvalidError("the query is not UTF-8 once its %-escapes are decoded") from None
     query = parse_text(dict(request.query), _FILE_QUERY, "query")
     if token is None:
         if (signature := query.signature) is None:

@@ -27,6 +27,7 @@ _CODES = {
     403: "permission_denied",
     404: "not_found",
     409: "failed_precondition",
+    415: "unimplemented",
     429: "resource_exhausted",
     501: "unimplemented",
     502: "unavailable",

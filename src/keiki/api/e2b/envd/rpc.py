@@ -30,12 +30,19 @@ _KEEPALIVE_SECONDS = 90
 _CLEAN_END = frame(b"{}", END_OF_STREAM)
 
 
+async def _admit_json(request: web.Request) -> Visit:
+    visit = await by_token(request)
+    if request.content_type.startswith(("application/proto", "application/grpc")):
+        raise StatusError(415, "this server speaks Connect in JSON only; send application/json")
+    return visit
+
+
 def unary(
     table: RouteTable, path: str, *, max_body: int = MAX_JSON_BYTES
 ) -> Callable[[Handler], Handler]:
-    errors = (404, 409, 502, 503, 507)
+    errors = (404, 409, 415, 502, 503, 507)
     return table.add(
-        "POST", path, verb=Access.PUBLIC, admit=by_token, errors=errors, max_body=max_body
+        "POST", path, verb=Access.PUBLIC, admit=_admit_json, errors=errors, max_body=max_body
     )
 
 

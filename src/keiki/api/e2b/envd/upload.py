@@ -18,6 +18,7 @@ routes = RouteTable(errors.HTTP)
 
 _RAW = "application/octet-stream"
 _METADATA_HEADER = "x-metadata-"
+_AS_IS = ("binary", "8bit", "7bit")
 _PART_CHUNK_BYTES = 256 << 10
 _ERRORS = (404, 502, 503, 507)
 
@@ -95,9 +96,13 @@ async def _file_parts(request: web.Request) -> AsyncIterator[tuple[str, BodyPart
         async for part in await request.multipart():
             if not isinstance(part, BodyPartReader):
                 raise ValueError("parts may not be nested")
+            if part.headers.get("Content-Transfer-Encoding", "binary").lower() not in _AS_IS:
+                raise ValueError("a part's Content-Transfer-Encoding must be binary")
             # aiohttp's own `filename` drops a leading slash, and here it is a whole path.
             headers = Message()
-            headers["Content-Disposition"] = part.headers.get("Content-Disposition", "")
+            # A stray byte would otherwise be replaced, and the file written under another name.
+            disposition = part.headers.get("Content-Disposition", "")
+            headers["Content-Disposition"] = disposition.encode(errors="surrogateescape").decode()
             fields = dict(headers.get_params([], "Content-Disposition"))
             if fields.get("name") == "file":
                 name = fields.get("filename", "")

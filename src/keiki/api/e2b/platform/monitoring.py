@@ -1,6 +1,7 @@
 """A sandbox's metrics and logs."""
 
 import json
+import sys
 from contextlib import suppress
 from datetime import datetime
 from typing import get_args
@@ -129,6 +130,7 @@ async def search_logs(
         sandbox_id,
         start=None if backward else cursor,
         end=cursor if backward else None,
+        limit=sys.maxsize,  # It applies to the matches. The log itself is bounded.
         newest_first=backward,
     )
     shown = _LEVELS[_LEVELS.index(query.level) :]
