@@ -215,7 +215,6 @@ def test_one_idempotency_key_makes_one_sandbox(server):
         ("GET", "/templates/abc/tags", {}),
         ("GET", "/volumes", {}),
         ("DELETE", "/secrets/a", {}),
-        ("GET", "/events/sandboxes", {}),
     ],
 )
 def test_missing_features_say_so(server, method, path, body):

@@ -17,6 +17,8 @@ from keiki.core.access import Access
 from keiki.core.admission import Admission
 from keiki.core.agent import Agent
 from keiki.core.errors import SnapshotNotFoundError, StateError, TemplateNotFoundError
+from keiki.core.events.event import Kind
+from keiki.core.events.log import EventLog
 from keiki.core.gate import Gate
 from keiki.core.idempotency import Idempotency
 from keiki.core.ids import new_token
@@ -41,6 +43,7 @@ from keiki.core.snapshots import Snapshots, Stored, snapshot_of
 from keiki.core.states import State
 from keiki.core.supervisor import Supervisor
 from keiki.core.tasks import Tasks
+from keiki.core.vault import Vault
 from keiki.engine.interface import Engine
 from keiki.errors import InvalidError, KeikiError, UnauthenticatedError
 from keiki.network import PortMapping
@@ -51,14 +54,21 @@ MIN_AUTO_RESUME_SECONDS = 300
 
 class Core:
     def __init__(
-        self, engine: Engine, settings: Settings, access: Access, journal: Journal, tasks: Tasks
+        self,
+        engine: Engine,
+        settings: Settings,
+        access: Access,
+        journal: Journal,
+        tasks: Tasks,
+        events: EventLog,
     ) -> None:
         """Use `open`."""
         self.settings = settings
+        self.events, self.webhooks = events, events.webhooks
         self._journal = journal
         self._gate = Gate(access, no_auth=settings.no_auth)
         self._admission = Admission(settings.max_sandboxes, self._resident_mib)
-        self._supervisor = Supervisor(engine, settings, self._admission, journal, tasks)
+        self._supervisor = Supervisor(engine, settings, self._admission, journal, tasks, events)
         self._starter = starter.Starter(self._supervisor, self._admission, journal)
         self._snapshots = Snapshots(journal, tasks)
         self._idempotency = Idempotency()
@@ -80,7 +90,10 @@ class Core:
             tables, tasks = StateTables(database), Tasks()
             journal = Journal(tables, tasks)
             stack.push_async_callback(journal.close)
-            core = cls(engine, settings, access, journal, tasks)
+            vault = Vault(data_dir / "secrets.key")
+            events = EventLog(database, vault, settings, tasks)
+            stack.push_async_callback(events.close)
+            core = cls(engine, settings, access, journal, tasks, events)
             await stack.enter_async_context(
                 startup.reloaded(engine, tables, journal, core._supervisor, core._snapshots)
             )
@@ -192,9 +205,12 @@ class Core:
         source.require_steady("forked")
         copies = [starter.forked(caller, source.sandbox, index) for index in range(count)]
         with metrics.measured("fork"):
-            return await self._starter.start_each(
+            outcomes = await self._starter.start_each(
                 caller, copies, lambda: self._supervisor.capture(source, memory=True), timeout
             )
+        if made := [each.id for each in outcomes if isinstance(each, Sandbox)]:
+            self.events.emit(source.sandbox, Kind.CHECKPOINTED, fork_ids=made)
+        return outcomes
 
     async def fork_snapshot(
         self, caller: Principal, reference: str, *, count: int, publish: Sequence[PortMapping] = ()
@@ -271,11 +287,12 @@ class Core:
         instance = self._instance(caller, sandbox_id, Operation.CREATE)
         if instance.state is not State.RUNNING:
             raise StateError(sandbox_id, "given a timeout", instance.state)
-        if instance.expires_before(when := time.time() + timeout):
-            self._supervisor.expire_at(instance, when)
-        elif not extend_only:
+        if not instance.expires_before(when := time.time() + timeout):
+            if extend_only:
+                return
             caller.require(Operation.DELETE)
-            self._supervisor.expire_at(instance, when)
+        self._supervisor.expire_at(instance, when)
+        self.events.timeout_changed(instance.sandbox)
 
     async def set_paused_retention(
         self, caller: Principal, sandbox_id: str, seconds: float | None
@@ -321,6 +338,7 @@ class Core:
             return instance.sandbox, True
         if instance.expires_before(when := time.time() + timeout):
             self._supervisor.expire_at(instance, when)
+            self.events.timeout_changed(instance.sandbox)
         return instance.sandbox, False
 
     async def samples(
@@ -394,6 +412,7 @@ class Core:
                 snapshot = snapshot_of(source.sandbox, name, tag, checkpoint.has_memory)
                 await self._snapshots.add(Stored(snapshot, held.share()))
         source.log.event(f"snapshot {snapshot.reference} taken")
+        self.events.emit(source.sandbox, Kind.CHECKPOINTED, snapshot_id=snapshot.id)
         return snapshot
 
     def get_snapshot(self, caller: Principal, reference: str) -> Snapshot:

@@ -125,6 +125,7 @@ class _Reloader:
             cause = fate.cause
         logger.warning("Sandbox %s is lost: %s", row["id"], cause)
         metrics.ENDED["lost"].inc()
+        supervisor.events.lost(SANDBOX_JSON.validate_json(row["record"]), cause)
         supervisor.history.close_log(log, cause)
 
     def _share(self, checkpoint_id: str | None) -> Held | None:

@@ -13,6 +13,8 @@ from keiki.core import metrics
 from keiki.core.admission import Admission
 from keiki.core.agent import Agent, AgentError
 from keiki.core.errors import SandboxNotFoundError, StateError
+from keiki.core.events.event import Kind
+from keiki.core.events.log import EventLog
 from keiki.core.guest import capture_guest, kill_guest, start_guest, stop_guest
 from keiki.core.held import Held
 from keiki.core.history import History, Log
@@ -40,6 +42,7 @@ class Supervisor:
         admission: Admission,
         journal: Journal,
         tasks: Tasks,
+        events: EventLog,
     ) -> None:
         self._engine = engine
         self._settings = settings
@@ -48,6 +51,7 @@ class Supervisor:
         self._tasks = tasks
         self.on_stop = "keep"
         """Until the core is up, so that a start that fails harms nothing."""
+        self.events = events
         self.history = History(journal)
         self.instances: dict[str, Instance] = {}
 
@@ -123,12 +127,14 @@ class Supervisor:
 
     def begin_running(self, instance: Instance, timeout: float | None, event: str) -> None:
         sandbox = instance.sandbox
+        kind = Kind.CREATED if sandbox.state is State.STARTING else Kind.RESUMED
         instance.advance(Event.DONE)
         sandbox.started_at = time.time()
         sandbox.lifetime = timeout
         sandbox.delete_at = sandbox.time_left = None
         self.expire_at(instance, None if timeout is None else sandbox.started_at + timeout)
         instance.log.event(event)
+        self.events.emit(sandbox, kind)
         if instance.guest:
             self._tasks.spawn(self._log_service(instance, instance.guest[1]))
 
@@ -265,6 +271,7 @@ class Supervisor:
         self._admission.leave(sandbox)
         self.restart_retention(instance)
         instance.log.event("paused" if memory else "paused, keeping files only")
+        self.events.paused(sandbox)
         self.record(instance)
 
     async def _stop(self, instance: Instance, memory: bool) -> None:
@@ -344,6 +351,7 @@ class Supervisor:
     def end(self, instance: Instance, reason: str, cause: str) -> asyncio.Task[None]:
         """The sandbox is gone to all callers at once; the task frees what it held."""
         if not instance.gone:
+            self.events.ending(instance.sandbox, reason, cause)
             instance.advance(Event.KILL)
             instance.sandbox.cause = cause
             instance.clear_timer()

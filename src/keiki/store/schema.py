@@ -5,6 +5,7 @@ from sqlalchemy import (
     Column,
     Float,
     ForeignKey,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -76,4 +77,37 @@ logs = Table(
     Column("source", Text, nullable=False),
     Column("stream", Text, nullable=False),
     Column("data", LargeBinary, nullable=False),
+)
+
+# Small things that belong to a team. The daemon holds them all in memory.
+webhooks, volumes, secrets = (
+    Table(name, metadata, Column("id", Text, primary_key=True), Column("record", Text))
+    for name in ("webhooks", "volumes", "secrets")
+)
+
+# `position` is the size of all the team's events up to this one.
+events = Table(
+    "events",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("team_id", Text, nullable=False),
+    Column("position", Integer, nullable=False),
+    Column("sandbox_id", Text, nullable=False, index=True),
+    Column("kind", Text, nullable=False),
+    Column("time", Float, nullable=False, index=True),
+    Column("record", Text, nullable=False),
+    Index("ix_events_team", "team_id", "position"),
+)
+
+# One event on its way to one webhook. `due_at` is null once nothing more will be tried.
+deliveries = Table(
+    "deliveries",
+    metadata,
+    Column("event_id", Text, ForeignKey("events.id", ondelete="CASCADE"), primary_key=True),
+    Column("webhook_id", Text, ForeignKey("webhooks.id", ondelete="CASCADE"), primary_key=True),
+    Column("position", Integer, nullable=False),
+    Column("due_at", Float),
+    Column("attempts", Text, nullable=False),
+    Index("ix_deliveries_due", "webhook_id", "due_at", "position"),
+    Index("ix_deliveries_order", "webhook_id", "position"),
 )

@@ -4,7 +4,7 @@ from aiohttp import web
 
 from keiki.api.common import make_listener
 from keiki.api.e2b.envd import access, browsers, download, filesystem, process, status, upload
-from keiki.api.e2b.platform import errors, monitoring, sandboxes, snapshots, unsupported
+from keiki.api.e2b.platform import errors, events, monitoring, sandboxes, snapshots, unsupported
 from keiki.core import Core
 
 
@@ -13,6 +13,7 @@ def make_app(core: Core) -> web.Application:
         sandboxes.routes,
         snapshots.routes,
         monitoring.routes,
+        events.routes,
         unsupported.routes,
         status.routes,
         download.routes,

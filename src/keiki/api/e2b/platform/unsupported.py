@@ -29,5 +29,5 @@ _refuse(_TEMPLATES, f"/templates{_BELOW}", f"/v2/templates{_BELOW}", f"/v3/templ
 _refuse(_TEMPLATES, "/templates/tags")
 _refuse("Volumes", f"/volumes{_BELOW}", f"/volumecontent{_BELOW}")
 _refuse("Secrets", f"/secrets{_BELOW}")
-_refuse("Events and webhooks", f"/events{_BELOW}")
+_refuse("Statistics of webhooks", "/events/webhooks/{webhookID}/stats")
 _refuse("Routes for teams and keys", f"/teams{_BELOW}", f"/api-keys{_BELOW}")

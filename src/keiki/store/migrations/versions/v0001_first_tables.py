@@ -60,4 +60,27 @@ def upgrade() -> None:
         Column("stream", Text, nullable=False),
         Column("data", LargeBinary, nullable=False),
     )
+    for name in "webhooks", "volumes", "secrets":
+        op.create_table(name, Column("id", Text, primary_key=True), Column("record", Text))
+    op.create_table(
+        "events",
+        Column("id", Text, primary_key=True),
+        Column("team_id", Text, nullable=False),
+        Column("position", Integer, nullable=False),
+        Column("sandbox_id", Text, nullable=False, index=True),
+        Column("kind", Text, nullable=False),
+        Column("time", Float, nullable=False, index=True),
+        Column("record", Text, nullable=False),
+    )
+    op.create_index("ix_events_team", "events", ["team_id", "position"])
+    op.create_table(
+        "deliveries",
+        Column("event_id", Text, ForeignKey("events.id", ondelete="CASCADE"), primary_key=True),
+        Column("webhook_id", Text, ForeignKey("webhooks.id", ondelete="CASCADE"), primary_key=True),
+        Column("position", Integer, nullable=False),
+        Column("due_at", Float),
+        Column("attempts", Text, nullable=False),
+    )
+    op.create_index("ix_deliveries_due", "deliveries", ["webhook_id", "due_at", "position"])
+    op.create_index("ix_deliveries_order", "deliveries", ["webhook_id", "position"])
     op.execute("INSERT INTO access_revision VALUES (0)")

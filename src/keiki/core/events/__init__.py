@@ -1,0 +1,1 @@
+"""What happened to each sandbox, and the webhooks that are told."""
