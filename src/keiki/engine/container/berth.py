@@ -1,6 +1,7 @@
 """What the host sets aside for one machine: user IDs, a control group and a root file system."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 from keiki.engine.container.cgroups import Cgroup
@@ -52,7 +53,10 @@ class Berth:
         self._host.pool.require_room()
         self._ids = self._host.id_ranges.take()
         self.first_id = self._ids.first
-        self.upper.create(self.origin.seed)
+        os.mkdir(self.folder, 0o700)
+        quotas, limit = self._host.quotas, self.resources.disk_mib << 20
+        with quotas.assigning(self.folder, self.first_id, limit) if quotas else nullcontext():
+            self.upper.create(self.origin.seed)
         self.cgroup.create(self.resources)
         self._namespace = self._host.jail.with_root(
             self.origin.manifest.layers, self.name, self.ids

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 
-from keiki.engine.container import criu_images, guest_processes, metrics
+from keiki.engine.container import criu_images, guest_processes, limits, metrics
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError
@@ -157,6 +157,7 @@ class Capture:
 
     async def _when_frozen(self, worker: Worker) -> None:
         self._processes = await in_thread(guest_processes.survey, self._berth.cgroup.pids())
+        await in_thread(limits.require_fit, self._berth)
         if not self._lock_network and guest_processes.has_connections(self._pid):
             raise _NeedsLockError
         if self._memory:

@@ -18,13 +18,21 @@ _V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
 _V2_CONTROLLERS = "+memory +pids +cpu"
 _EMPTY_WITHIN_S = 30
 _FROZEN_WITHIN_S = 10
+# Eight fork bombs, each within its own limit, could take every PID of a default host.
+_SHARE_OF_HOST_TASKS = 0.75
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    private: int
-    """Anonymous and shared memory that was first touched in this group."""
+    """What was first touched in a group. Pages that it inherited are charged to their zygote."""
+
+    anonymous: int
+    shared: int
     cache: int
+
+    @property
+    def private(self) -> int:
+        return self.anonymous + self.shared
 
 
 class Cgroup:
@@ -49,6 +57,7 @@ class Cgroup:
                 kept = {c: path for c, path in (earlier or {}).items() if os.path.isdir(path)}
                 top = cls(own | kept, unified=False)
                 top._make()
+            top._write("pids", "pids.max", int(_most_tasks() * _SHARE_OF_HOST_TASKS))
         except OSError as error:
             raise HostError(
                 f"Cannot set up control groups: {error}",
@@ -79,13 +88,15 @@ class Cgroup:
         if self._unified:
             self._write("cpu", "cpu.max", f"{quota} {_PERIOD_US}")
             self._write("memory", "memory.max", memory)
-            swap = "memory.swap.max", 0
+            optional = {"memory.swap.max": 0}
         else:
             self._write("cpu", "cpu.cfs_quota_us", quota)
             self._write("memory", "memory.limit_in_bytes", memory)
-            swap = "memory.memsw.limit_in_bytes", memory
-        with suppress(FileNotFoundError):  # a kernel that does not account swap
-            self._write("memory", *swap)
+            # Version 1 counts TCP buffers apart, and only once they have a limit.
+            optional = {f"memory.{kind}.limit_in_bytes": memory for kind in ("memsw", "kmem.tcp")}
+        for name, value in optional.items():
+            with suppress(FileNotFoundError):  # a kernel that does not account it
+                self._write("memory", name, value)
 
     def entrances(self) -> list[str]:
         """The files that a process writes 0 to, to join."""
@@ -103,11 +114,14 @@ class Cgroup:
         stat = self._table("memory", "memory.stat")
         names = ("anon", "shmem", "file") if self._unified else _V1_MEMORY
         anonymous, shared, cache = (stat[name] for name in names)
-        return MemoryUse(private=anonymous + shared, cache=cache - shared)
+        return MemoryUse(anonymous, shared, cache - shared)
 
     def oom_kills(self) -> int:
         name = "memory.events" if self._unified else "memory.oom_control"
         return self._table("memory", name)["oom_kill"]
+
+    def refused_forks(self) -> int:
+        return self._table("pids", "pids.events")["max"]
 
     def cpu_seconds(self) -> float:
         if self._unified:
@@ -161,6 +175,10 @@ class Cgroup:
 
 _V1_FREEZER = "freezer.state"
 _V1_MEMORY = ("total_rss", "total_shmem", "total_cache")
+
+
+def _most_tasks() -> int:
+    return min(int(read_text(f"/proc/sys/kernel/{name}")) for name in ("pid_max", "threads-max"))
 
 
 def _own_v1(controller: str) -> str:

@@ -15,7 +15,9 @@ from keiki.engine.container.id_ranges import RUN_FOLDER, IdRanges
 from keiki.engine.container.jail import Jail
 from keiki.engine.container.layers import Layers
 from keiki.engine.container.pool import Pool, new_name, run
+from keiki.engine.container.quotas import Quotas
 from keiki.engine.container.threads import in_thread
+from keiki.engine.container.watcher import Watcher
 from keiki.engine.container.zygote import Zygote
 from keiki.toolchain import Criu, Runtime
 
@@ -40,7 +42,9 @@ class Host:
             self.pool.open()
             stack.callback(self.pool.close)
             self.layers = Layers(self.pool)
+            self.quotas = Quotas.of(self.pool.machines)
             self.cgroup = stack.enter_context(_top_cgroup(data_dir))
+            self.watcher = Watcher(self.cgroup, self.pool)
             self._install_runtime()
             self.scratch = self.pool.shared / "scratch"
             """For what no restart needs."""

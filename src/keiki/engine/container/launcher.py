@@ -8,6 +8,7 @@ import json
 import os
 import resource
 import signal
+import socket
 import sys
 from typing import Any
 
@@ -26,11 +27,20 @@ _NAMESPACES = (
     | linux.CLONE_NEWTIME
     | linux.CLONE_NEWCGROUP
 )
-_MAX_DESCRIPTORS = 65536
+_MOST = {
+    resource.RLIMIT_NOFILE: 65536,
+    resource.RLIMIT_CORE: 0,
+    resource.RLIMIT_MEMLOCK: 8 << 20,
+    # Either would let a guest run ahead of the host's own programs.
+    resource.RLIMIT_RTPRIO: 0,
+    resource.RLIMIT_NICE: 0,
+}
 
 
 def main(spec: dict[str, Any]) -> None:
     rules = seccomp.build()
+    # Written by the host's root, this is also the lowest score that the guest can give itself.
+    linux.write_text("/proc/self/oom_score_adj", "0")
     for entrance in spec["cgroups"]:
         linux.write_text(entrance, "0")
     linux.setns(spec["mount_namespace"], linux.CLONE_NEWNS)
@@ -50,6 +60,7 @@ def main(spec: dict[str, Any]) -> None:
     os.setresuid(0, 0, 0)
     os.setsid()
     os.umask(0o022)
+    socket.sethostname("sandbox")
     last_capability = int(linux.read_text("/proc/sys/kernel/cap_last_cap"))
     guest_mounts.mount_all(spec["runtime"])
     _shed_inheritance()
@@ -64,9 +75,10 @@ def main(spec: dict[str, Any]) -> None:
 
 
 def _shed_inheritance() -> None:
-    descriptors = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MAX_DESCRIPTORS)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for kind, most in _MOST.items():
+        inherited = resource.getrlimit(kind)[1]
+        value = most if inherited == resource.RLIM_INFINITY else min(inherited, most)
+        resource.setrlimit(kind, (value, value))
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
 

@@ -41,6 +41,7 @@ _AT_EMPTY_PATH = 0x1000
 _MNT_DETACH = 2
 _FICLONERANGE = 0x4020940D
 _SYS_OPEN_TREE, _SYS_MOVE_MOUNT, _SYS_PIDFD_GETFD, _SYS_MOUNT_SETATTR = 428, 429, 438, 442
+_SYS_QUOTACTL_FD = 443
 _NAMESPACE_NAMES = {CLONE_NEWNS: "mnt", CLONE_NEWNET: "net", CLONE_NEWUTS: "uts"}
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -148,6 +149,13 @@ def prctl(option: int, value: int) -> None:
 
 def take_descriptor(pidfd: int, fd: int) -> int:
     return _call("syscall", _SYS_PIDFD_GETFD, pidfd, fd, 0)
+
+
+def control_quota(fd: int, command: int, identifier: int, request: bytes) -> bytes:
+    """`request`, as the quota system of `fd`'s file system leaves it."""
+    buffer = ctypes.create_string_buffer(request, len(request))
+    _call("syscall", _SYS_QUOTACTL_FD, fd, command, identifier, buffer)
+    return buffer.raw
 
 
 def sync_file_system(path: Path) -> None:

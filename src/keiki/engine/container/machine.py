@@ -15,6 +15,7 @@ from keiki.engine.container.berth import Berth
 from keiki.engine.container.capture import Capture
 from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.host import Host
+from keiki.engine.container.limits import Limits
 from keiki.engine.container.manifest import Manifest
 from keiki.engine.container.survivors import Trace
 from keiki.engine.container.threads import to_completion
@@ -43,6 +44,8 @@ class ContainerMachine:
         self._capturing = asyncio.Lock()
         self._cause: str | None = None
         self._ended = asyncio.Event()
+        self._limits = Limits(host, berth, pid, lambda text: self.on_event(text), self.end)
+        host.watcher.add(self._limits)
         asyncio.get_running_loop().add_reader(pidfd, self._note_end)
         self.cleared = asyncio.create_task(self._clear_when_ended())
         """Done once the machine has ended and the host has everything back."""
@@ -71,6 +74,7 @@ class ContainerMachine:
             if not (self._ended.is_set() or self._cause):
                 asyncio.get_running_loop().remove_reader(self._pidfd)
                 os.close(self._pidfd)
+                self._host.watcher.remove(self._limits)
                 self.cleared.cancel()
                 self._linger(None)
                 self.berth.write_tracker.close()
@@ -101,15 +105,7 @@ class ContainerMachine:
 
     async def usage(self) -> Usage:
         self._running()
-        cgroup, inherited = self.berth.cgroup, self.berth.origin.manifest.memory
-        use = cgroup.memory()
-        return Usage(
-            cpu_seconds=cgroup.cpu_seconds(),
-            memory_bytes=use.private + (inherited.shared_bytes if inherited else 0),
-            cache_bytes=use.cache,
-            disk_bytes=0,
-            oom_kills=cgroup.oom_kills(),
-        )
+        return await self._limits.usage()
 
     async def kill(self) -> None:
         self.end("it was killed")
@@ -195,6 +191,7 @@ class ContainerMachine:
     def _note_end(self) -> None:
         asyncio.get_running_loop().remove_reader(self._pidfd)
         os.close(self._pidfd)
+        self._host.watcher.remove(self._limits)
         if not self._cause:
             killed = self.berth.cgroup.oom_kills()
             self._cause = "it ran out of memory" if killed else "its agent exited"

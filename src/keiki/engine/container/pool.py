@@ -122,7 +122,10 @@ class Pool:
         try:
             # nouuid: a copy of a data folder can run beside the original.
             inert = linux.MS_NOSUID | linux.MS_NODEV
-            linux.mount(device, self.path, "xfs", inert, "discard,nouuid")
+            try:
+                linux.mount(device, self.path, "xfs", inert, "discard,nouuid,prjquota")
+            except OSError:  # a kernel without XFS quotas
+                linux.mount(device, self.path, "xfs", inert, "discard,nouuid")
         finally:
             run("losetup", "--detach", device)  # takes effect when the last mount goes
 

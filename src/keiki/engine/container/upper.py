@@ -30,7 +30,7 @@ class Upper:
         layers.hold(lower)
 
     def create(self, planted: Seed) -> None:
-        for folder in self.folder, self.files, self._work:
+        for folder in self.files, self._work:
             os.mkdir(folder, 0o700)
         planted.plant(self.files, self._work)
 
