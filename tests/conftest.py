@@ -7,7 +7,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from keiki.images import prepare
+from keiki.images import Cache, interpreter, prepare
 from tests.harness import Server
 from tests.harness.isolation import Isolation
 
@@ -24,6 +24,7 @@ def pytest_configure(config):
     if os.geteuid() != 0:
         raise pytest.UsageError("The tests start real sandboxes, which needs root: scripts/test")
     config.stash[IMAGES] = prepare(progress=print)  # May download, so it precedes the isolation.
+    interpreter.ensure_packages(Cache(progress=print))
     config.stash[ISOLATION] = Isolation()
     config.stash[LOGS] = {}
     config.option.basetemp = config.option.basetemp or config.stash[ISOLATION].scratch / "tmp"

@@ -66,8 +66,8 @@ def test_a_lifetime_ends_it(crucible):
         ({"service": {"cmd": []}}, 400, "service.cmd"),
         ({"env": {"A": "1"}}, 400, "service"),
         ({"network": {"enabled": True, "allowlist": ["a.example"]}}, 501, "networking"),
-        ({"image": {"oci": "alpine"}}, 501, "images"),
-        ({"publish_all": True}, 501, "publish_all"),
+        ({"image": {"oci": "Alpine"}}, 400, "not an image"),
+        ({"publish_all": True}, 400, "publish_all"),
         ({"volumes": [{"name": "data", "path": "/mnt"}]}, 501, "volumes"),
         ({"boot_args": "quiet"}, 501, "boot_args"),
     ],
@@ -89,7 +89,7 @@ def test_a_create_that_cannot_be_honoured_is_refused(crucible, body, status, cau
         ("POST", "/volumes/data/shred", "encryption"),
         ("POST", "/volumes/rewrap", "encryption"),
         ("GET", "/volumes", "volumes"),
-        ("DELETE", "/images/library%2Falpine", "images"),
+        ("GET", "/registry/credentials", "registry credentials"),
     ],
 )
 def test_missing_features_say_so(crucible, method, path, feature):

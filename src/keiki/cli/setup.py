@@ -4,13 +4,21 @@ import sys
 import time
 
 from keiki.errors import HostError
-from keiki.images import Images, prepare
+from keiki.images import Cache, Images, interpreter, prepare
 
 
-def setup() -> None:
-    """Fetch CRIU and build the base root file system, unless the cache has them already."""
+def setup(*, code_interpreter: bool = False) -> None:
+    """Fetch CRIU and build the base root file system, unless the cache has them already.
+
+    Parameters
+    ----------
+    code_interpreter
+        Also fetch the packages of code-interpreter-v1, which its first use would wait for.
+    """
     require_root()
     images = prepare_aloud()
+    if code_interpreter:
+        interpreter.ensure_packages(Cache(progress=print))
     print(f"Ready: CRIU {images.criu.version}, and the base root at {images.base_root}")
 
 

@@ -43,16 +43,21 @@ from keiki.core.snapshots import Snapshots, Stored, snapshot_of
 from keiki.core.states import State
 from keiki.core.supervisor import Supervisor
 from keiki.core.tasks import Tasks
+from keiki.core.templates import Library, Shelf, Workshop
 from keiki.core.vault import Vault
 from keiki.engine.interface import Engine
-from keiki.errors import InvalidError, KeikiError, UnauthenticatedError
+from keiki.errors import ConflictError, InvalidError, KeikiError, UnauthenticatedError
 from keiki.network import PortMapping
 from keiki.store import AccessTables, Database, StateTables
+from keiki.store.templates import TemplateTable
 
 MIN_AUTO_RESUME_SECONDS = 300
 
 
 class Core:
+    library: Library
+    """Templates and images."""
+
     def __init__(
         self,
         engine: Engine,
@@ -94,12 +99,19 @@ class Core:
             events = EventLog(database, vault, settings, tasks)
             stack.push_async_callback(events.close)
             core = cls(engine, settings, access, journal, tasks, events)
-            await stack.enter_async_context(
-                startup.reloaded(engine, tables, journal, core._supervisor, core._snapshots)
+            shelf = stack.enter_context(closing(Shelf(TemplateTable(database))))
+            reloaded = startup.reloaded(
+                engine, tables, journal, core._supervisor, core._snapshots, shelf.layers
             )
+            shelf.restock(await stack.enter_async_context(reloaded))
             stack.push_async_callback(tasks.drain)
             stack.push_async_callback(core._supervisor.close)
             await startup.ensure_base(engine, base, core._snapshots)
+            workshop = Workshop(core._supervisor, core._admission)
+            core.library = Library(
+                engine, shelf, core._snapshots, workshop, data_dir, settings.perimeter.dial
+            )
+            await stack.enter_async_context(core.library.running())
             stack.callback(tasks.spawn(core._supervisor.keep_sampling()).cancel)
             core._supervisor.on_stop = settings.on_stop
             yield core
@@ -398,6 +410,8 @@ class Core:
         caller.require(Operation.SNAPSHOT)
         team = caller.team
         name, tag = self._snapshots.checked_name(team, name) if name else (None, DEFAULT_TAG)
+        if name and self.library.catalog.find(team, name):
+            raise ConflictError(f"{name!r} already names a template")
         if name and self._snapshots.find(team, f"{name}:{tag}"):
             caller.require(Operation.DELETE)
         source = self._supervisor.find(sandbox_id, team.id)
@@ -464,6 +478,7 @@ class Core:
     async def _create(self, caller: Principal, spec: SandboxSpec) -> str:
         name = spec.template
         stored = self._snapshots.template(name) or self._snapshots.find(caller.team, name)
+        stored = stored or await self.library.find(caller, name)
         if stored is None:
             raise TemplateNotFoundError(f"Template {name!r} was not found")
         sandbox = starter.created(caller, stored.snapshot, spec)

@@ -20,7 +20,6 @@ from keiki.engine.interface import Machine
 from keiki.errors import KeikiError
 from keiki.network import PublishedPorts
 
-DEFAULT_USER = "user"
 _REFUSED = {Event.PAUSE: "paused", Event.RESUME: "resumed"}
 
 
@@ -124,7 +123,8 @@ class Instance:
             hostname=sandbox.id,
             fork_id=f"sbx_{sandbox.id}",
             env=sandbox.guest_env,
-            user=DEFAULT_USER,
+            user=sandbox.user,
+            workdir=sandbox.workdir,
             forked_from=sandbox.parent_id,
             snapshot_id=sandbox.source_snapshot_id,
             index=sandbox.index,

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 BASE = "base"
 DEFAULT_TAG = "default"
+DEFAULT_USER = "user"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Snapshot:
     has_memory: bool
     env: Mapping[str, str]
     network: Network
+    user: str = DEFAULT_USER
+    workdir: str | None = None
 
     @property
     def reference(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from keiki.core.records import Lifecycle, Network
+from keiki.core.records import DEFAULT_USER, Lifecycle, Network
 from keiki.core.states import State
 from keiki.engine.interface import Resources
 from keiki.network import PortMapping
@@ -25,6 +25,8 @@ class Sandbox:
     env: Mapping[str, str]
     lifecycle: Lifecycle
     network: Network
+    user: str = DEFAULT_USER
+    workdir: str | None = None
     published: tuple[PortMapping, ...] = ()
     profile: str | None = None
     parent_id: str | None = None

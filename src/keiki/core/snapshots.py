@@ -47,6 +47,8 @@ def snapshot_of(source: Sandbox, name: str | None, tag: str, has_memory: bool) -
         has_memory=has_memory,
         env=source.env,
         network=source.network,
+        user=source.user,
+        workdir=source.workdir,
     )
 
 

@@ -3,7 +3,7 @@
 import fcntl
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
@@ -12,9 +12,8 @@ from keiki.core.agent import AgentError, Identity
 from keiki.core.guest import kill_guest, start_guest, stop_guest
 from keiki.core.held import Held
 from keiki.core.history import Log
-from keiki.core.instance import DEFAULT_USER
 from keiki.core.journal import SANDBOX_JSON, SNAPSHOT_JSON, Journal
-from keiki.core.records import BASE, DEFAULT_TAG, Network, Snapshot
+from keiki.core.records import BASE, DEFAULT_TAG, DEFAULT_USER, Network, Snapshot
 from keiki.core.settings import BaseRoot
 from keiki.core.snapshots import Snapshots, Stored
 from keiki.core.states import State
@@ -54,8 +53,9 @@ async def reloaded(
     journal: Journal,
     supervisor: Supervisor,
     snapshots: Snapshots,
-) -> AsyncIterator[None]:
-    """Keep the engine open, with all that the database knows put back."""
+    layers: Collection[str],
+) -> AsyncIterator[dict[str, Held]]:
+    """Keep the engine open, with all that the database knows put back. Yields `layers`."""
     sandbox_rows, snapshot_rows = tables.load()
     keep = {row["checkpoint_id"] for row in (*sandbox_rows, *snapshot_rows)} - {None}
     traces = [
@@ -63,14 +63,15 @@ async def reloaded(
         for row in sandbox_rows
         if row["state"] == State.RUNNING
     ]
-    reloader = _Reloader(engine, await engine.open(keep, traces), journal)
+    reloader = _Reloader(engine, await engine.open({*keep, *layers}, traces), journal)
     try:
         for row in snapshot_rows:
             reloader.snapshot(row, snapshots)
         for row in sandbox_rows:
             reloader.sandbox(row, supervisor)
+        held = {layer: share for layer in layers if (share := reloader.share(layer))}
         del traces, sandbox_rows, snapshot_rows, reloader
-        yield
+        yield held
     finally:
         await engine.close()
 
@@ -87,7 +88,7 @@ class _Reloader:
         self._held: dict[str, Held] = {}
 
     def snapshot(self, row: Row, snapshots: Snapshots) -> None:
-        if held := self._share(row["checkpoint_id"]):
+        if held := self.share(row["checkpoint_id"]):
             snapshot = SNAPSHOT_JSON.validate_json(row["record"])
             snapshots.index(Stored(snapshot, held, row["built_from"]))
         else:
@@ -95,7 +96,7 @@ class _Reloader:
             self._journal.forget_snapshot(row["id"])
 
     def sandbox(self, row: Row, supervisor: Supervisor) -> None:
-        if held := self._share(row["checkpoint_id"]):
+        if held := self.share(row["checkpoint_id"]):
             sandbox = SANDBOX_JSON.validate_json(row["record"])
             sandbox.state = State.PAUSED
             instance = supervisor.add(sandbox, row["log_end"])
@@ -128,7 +129,7 @@ class _Reloader:
         supervisor.events.lost(SANDBOX_JSON.validate_json(row["record"]), cause)
         supervisor.history.close_log(log, cause)
 
-    def _share(self, checkpoint_id: str | None) -> Held | None:
+    def share(self, checkpoint_id: str | None) -> Held | None:
         if checkpoint_id in self._held:
             return self._held[checkpoint_id].share()
         if checkpoint_id in self._checkpoints:

@@ -57,6 +57,7 @@ class Sandbox:
                 _HOSTS: _hosts_naming(hostname),
                 "/run/crucible/fork-id": fork_id.encode(),
                 "/run/keiki/identity.json": codec.encode(identity),
+                "/run/keiki/environment.json": codec.encode(env),
             }
             if os.path.isfile(_DBUS_MACHINE_ID) and not os.path.islink(_DBUS_MACHINE_ID):
                 files[_DBUS_MACHINE_ID] = machine_id.encode()

@@ -50,6 +50,11 @@ def ensure_runtime(cache: Cache, package: Path = PACKAGE) -> Runtime:
     return Runtime(cache.ensure("runtime", digest, build).root, digest, argv, _ENVIRONMENT)
 
 
+def guest_program(module: str) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The command line and environment that run a module of `keiki.guest` in any sandbox."""
+    return (*_interpreter(RUNTIME_MOUNT), "-m", f"keiki.guest.{module}"), _ENVIRONMENT
+
+
 def _interpreter(root: str | Path) -> tuple[str, ...]:
     loader = (f"{root}/lib/ld.so", "--inhibit-cache", "--library-path", f"{root}/lib")
     return (*loader, f"{root}/bin/python3", "-I", "-S", "-B", "-X", "utf8")

@@ -68,6 +68,14 @@ snapshots = Table(
     Column("record", Text, nullable=False),
 )
 
+template_records = Table(
+    "template_records",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("record", Text, nullable=False),
+)
+
 logs = Table(
     "logs",
     metadata,

@@ -6,6 +6,7 @@ from keiki.api.common import make_listener
 from keiki.api.crucible import (
     execution,
     files,
+    images,
     logs,
     sandboxes,
     service,
@@ -20,5 +21,5 @@ __all__ = ["make_app"]
 
 
 def make_app(core: Core) -> web.Application:
-    areas = (system, sandboxes, snapshots, execution, files, service, logs, unsupported)
+    areas = (system, sandboxes, snapshots, execution, files, images, service, logs, unsupported)
     return make_listener(core, CRUCIBLE, [area.routes for area in areas])

@@ -2,12 +2,13 @@
 
 from datetime import UTC, datetime
 from ipaddress import IPv4Network
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from keiki import core
 from keiki.api.common import Call, RouteTable, StatusError
+from keiki.api.crucible import images
 from keiki.api.crucible.dialect import SANDBOX_PREFIX, SNAPSHOT_PREFIX, SandboxId
 from keiki.api.crucible.fields import GUEST_WORKDIR, Environment, Timeout, positive
 from keiki.api.crucible.service import ServiceSpec
@@ -90,20 +91,22 @@ class CreateSandboxRequest(BaseModel):
     boot_args: str | None = None
     image: ImageRef | None = None
     pull: Literal["missing", "always", "never", ""] | None = None
-    registry_auth: dict[str, Any] | None = None
+    registry_auth: images.RegistryAuth | None = None
     publish_all: bool | None = None
     volumes: list[VolumeMount] | None = None
 
     def refuse_what_has_no_effect(self) -> None:
-        if self.image or self.registry_auth or self.publish_all or self.pull in ("always", "never"):
-            raise not_yet("images (image, pull, registry_auth, publish_all)")
+        if self.image and self.image.path:
+            raise StatusError(501, "Keiki takes no image.path; send it to /images/import")
+        if self.publish_all and not self.image:
+            raise InvalidError("publish_all is for an image's ports, and none was given")
         if self.network and self.network.enabled:
             raise not_yet("egress networking (network)")
         if self.volumes:
             raise not_yet("volumes")
         if self.boot_args:
             raise StatusError(501, "Keiki takes no boot_args: sandboxes share the host's kernel")
-        if self.env and not self.service:
+        if self.env and not (self.service or self.image):
             raise InvalidError("env is for a service, and none was given", hint="pass it to exec")
 
 
@@ -149,7 +152,9 @@ class SleepState(BaseModel):
     state: Literal["asleep", "running"]
 
 
-@routes.add("POST", "/sandboxes", verb=Operation.CREATE, status=201, errors=(409, 501, 503))
+@routes.add(
+    "POST", "/sandboxes", verb=Operation.CREATE, status=201, errors=(404, 409, 501, 502, 503)
+)
 async def create_sandbox(call: Call, body: CreateSandboxRequest) -> SandboxResponse:
     """Create a sandbox, and answer once it is ready."""
     body.refuse_what_has_no_effect()
@@ -163,6 +168,9 @@ async def create_sandbox(call: Call, body: CreateSandboxRequest) -> SandboxRespo
         publish=published_ports(body.publish),
         service=body.service.for_agent(body.env) if body.service else None,
     )
+    if body.image and body.image.oci:
+        image = await images.pull(call, body.image.oci, body.registry_auth, body.pull or "missing")
+        spec = images.with_image(spec, image, body.service, body.env, bool(body.publish_all))
     return SandboxResponse.of(await call.core.create(call.caller, spec))
 
 

@@ -30,7 +30,6 @@ _refuse("/volumes/{rest:[^/]+/(?:backups|restore)}", out_of_scope("backups"))
 _refuse(
     "/volumes/{rest:(?:[^/]+/)?rewrap|[^/]+/shred|keys/reload}", out_of_scope("volume encryption")
 )
-for _root in ("/images", "/registry/credentials"):
-    _refuse(_root + _BENEATH, not_yet("images"))
+_refuse("/registry/credentials" + _BENEATH, not_yet("stored registry credentials"))
 _refuse("/volumes" + _BENEATH, not_yet("volumes"))
 _refuse("/secrets" + _BENEATH, not_yet("secrets"))

@@ -4,7 +4,16 @@ from aiohttp import web
 
 from keiki.api.common import make_listener
 from keiki.api.e2b.envd import access, browsers, download, filesystem, process, status, upload
-from keiki.api.e2b.platform import errors, events, monitoring, sandboxes, snapshots, unsupported
+from keiki.api.e2b.platform import (
+    builds,
+    errors,
+    events,
+    monitoring,
+    sandboxes,
+    snapshots,
+    templates,
+    unsupported,
+)
 from keiki.core import Core
 
 
@@ -12,6 +21,8 @@ def make_app(core: Core) -> web.Application:
     tables = [
         sandboxes.routes,
         snapshots.routes,
+        templates.routes,
+        builds.routes,
         monitoring.routes,
         events.routes,
         unsupported.routes,

@@ -17,7 +17,7 @@ RESERVE_BYTES = 1 << 30
 """What an image must leave free on the disk, however well it compresses."""
 
 _PATH = "/usr/local/bin:/usr/bin:/usr/sbin"
-_JAIL = Path(__file__).with_name("jail.py")
+_JAIL = str(Path(__file__).with_name("jail.py"))
 _NAMESPACES = ("unshare", "--mount", "--net", "--ipc", "--pid", "--kill-child")
 _ONLINE = (f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups")
 # Unpacking sets owners, but can neither leave the jail nor write overlayfs's attributes.
@@ -49,7 +49,7 @@ async def run(folder: Path, argv: Sequence[str], gateway: Gateway | None = None)
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *(setpriv, "--pdeathsig=KILL", *_NAMESPACES, sys.executable, "-I", "-S", _JAIL),
-                *(folder, str(theirs.fileno()), *(gateway.addresses if gateway else ()), "--"),
+                *(str(folder), str(theirs.fileno()), *(gateway.addresses if gateway else ()), "--"),
                 *(
                     setpriv,
                     "--no-new-privs",
@@ -76,7 +76,7 @@ async def run(folder: Path, argv: Sequence[str], gateway: Gateway | None = None)
     output, complaint = talk.result()
     if process.returncode:
         text = complaint.decode(errors="replace").strip()
-        text = _LOG_LINE.sub(r"\1", text).replace('\\"', '"').removeprefix("⨯ ")
+        text = _LOG_LINE.sub(r"\1", text).replace('\\"', '"').removeprefix("\u2a2f ")
         raise ImageError(text[-1000:])
     return output
 

@@ -24,6 +24,7 @@ _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), 
 _SKOPEO = ("skopeo", "--insecure-policy", "--tmpdir=/work")
 # Layers are stored plain, since older versions of umoci cannot read zstd.
 _COPY = (*_SKOPEO, "copy", "--quiet", "--remove-signatures", "--format=oci", "--dest-decompress")
+_GZIP = b"\x1f\x8b"
 _MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _LAYER = "application/vnd.oci.image.layer.v1.tar"
 
@@ -86,17 +87,31 @@ class Workspace:
     async def load(self) -> str:
         """Read `archive`, which is from `docker save` or is an OCI archive. Returns its digest."""
         try:
+            with self.archive.open("rb") as file:
+                if file.read(2) == _GZIP:  # skopeo 1.9 takes such an archive for a cut one.
+                    self.archive.rename(self._work / "archive.gz")
+                    await tools.run(self._folder, ("gzip", "--decompress", "archive.gz"))
             await tools.run(self._folder, (*_COPY, "docker-archive:archive", "dir:image"))
         except ImageError as error:
             try:
                 await tools.run(self._folder, (*_COPY, "oci-archive:archive", "dir:image"))
             except ImageError:
                 raise ImageError(f"The archive holds no single image: {error}") from None
-        self.archive.unlink()
         return _digest((self._work / "image/manifest.json").read_bytes())
+
+    async def names(self) -> list[str]:
+        """The names that `docker save` wrote into `archive`. Follows `load`."""
+        try:
+            listing = await tools.run(
+                self._folder, (*_SKOPEO, "list-tags", "docker-archive:archive")
+            )
+        except ImageError:
+            return []
+        return [name for name in json.loads(listing)["Tags"] or () if not name.startswith("@")]
 
     async def unpack(self) -> Tree:
         """Follows `download` or `load`."""
+        self.archive.unlink(missing_ok=True)
         try:
             text = await tools.run(self._folder, (*_SKOPEO, "inspect", "--config", "dir:image"))
             config = parse_config(text, _ARCHITECTURE)

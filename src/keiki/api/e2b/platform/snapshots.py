@@ -1,4 +1,4 @@
-"""Snapshots, and the template routes through which clients find and delete them."""
+"""Taking and listing snapshots. Clients find and delete them as templates."""
 
 from typing_extensions import TypedDict
 
@@ -13,11 +13,6 @@ routes = RouteTable()
 class SnapshotInfo(TypedDict):
     snapshotID: str
     names: list[str]
-
-
-class TemplateAlias(TypedDict):
-    templateID: str
-    public: bool
 
 
 def _info(snapshot: Snapshot) -> SnapshotInfo:
@@ -50,17 +45,3 @@ async def list_snapshots(call: Call, query: requests.SnapshotQuery) -> Reply[lis
         token=query.next_token,
     )
     return Reply(list(map(_info, page.items)), headers=views.page_headers(page.next_token))
-
-
-@routes.add("GET", "/templates/aliases/{alias}", verb=Operation.READ, errors=(404,))
-async def find_template(call: Call, alias: str) -> TemplateAlias:
-    """Look up `base` or a snapshot by name."""
-    if any(template.id == alias for template in call.core.templates(call.caller)):
-        return {"templateID": alias, "public": True}
-    return {"templateID": call.core.get_snapshot(call.caller, alias).id, "public": False}
-
-
-@routes.add("DELETE", "/templates/{templateID}", verb=Operation.DELETE, status=204, errors=(404,))
-async def delete_snapshot(call: Call, reference: str) -> None:
-    """Delete a snapshot. Sandboxes made from it go on."""
-    await call.core.delete_snapshot(call.caller, reference)

@@ -5,7 +5,6 @@ from keiki.api.common import Access, Call, RouteTable, StatusError
 routes = RouteTable()
 
 _BELOW = "{tail:(?:/.*)?}"
-_TEMPLATES = "Templates other than base and snapshots"
 
 
 def unsupported(feature: str) -> StatusError:
@@ -25,8 +24,6 @@ def _refuse(feature: str, *paths: str) -> None:
 
 
 _refuse("Network rules", "/sandboxes/{sandboxID}/network")
-_refuse(_TEMPLATES, f"/templates{_BELOW}", f"/v2/templates{_BELOW}", f"/v3/templates{_BELOW}")
-_refuse(_TEMPLATES, "/templates/tags")
 _refuse("Volumes", f"/volumes{_BELOW}", f"/volumecontent{_BELOW}")
 _refuse("Secrets", f"/secrets{_BELOW}")
 _refuse("Statistics of webhooks", "/events/webhooks/{webhookID}/stats")

@@ -52,6 +52,12 @@ def upgrade() -> None:
         Column("record", Text, nullable=False),
     )
     op.create_table(
+        "template_records",
+        Column("kind", Text, primary_key=True),
+        Column("id", Text, primary_key=True),
+        Column("record", Text, nullable=False),
+    )
+    op.create_table(
         "logs",
         Column("sandbox_id", Text, primary_key=True),
         Column("position", Integer, primary_key=True),

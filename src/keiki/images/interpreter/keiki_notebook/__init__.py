@@ -1,0 +1,1 @@
+"""Runs in the code interpreter's sandboxes, on their Python. The daemon never imports it."""
