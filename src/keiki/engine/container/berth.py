@@ -27,6 +27,8 @@ class Berth:
         self.folder: Path = host.pool.machines / self.name
         self.upper = Upper(self.folder, origin.manifest.layers, host.layers)
         self.write_tracker = WriteTracker()
+        self.unsuitable_areas: set[tuple[int, int, int]] = set()
+        """The guest's mappings that no zygote can hold, by pid, start and size."""
         self._host = host
         self._ids: IdRange | None = None
         self._namespace: int | None = None

@@ -25,6 +25,7 @@ async def boot(host: Host, berth: Berth, wiring: Wiring | None) -> tuple[int, in
     spec = {
         "cgroups": berth.cgroup.entrances(),
         "mount_namespace": berth.namespace,
+        "network_namespace": host.network,
         "owner": berth.owner,
         "runtime": host.runtime_inside(host.runtime.digest),
         "argv": host.runtime.argv,
@@ -35,7 +36,7 @@ async def boot(host: Host, berth: Berth, wiring: Wiring | None) -> tuple[int, in
         stdin=PIPE,
         stdout=PIPE,
         stderr=STDOUT,
-        pass_fds=[berth.namespace],
+        pass_fds=[berth.namespace, host.network],
         start_new_session=True,
     )
     assert launcher.stdin and launcher.stdout

@@ -152,6 +152,9 @@ class Capture:
         except (CriuFailedError, CriuDiedError):
             if not stopped:  # CRIU cannot resume a guest that was stopped
                 raise
+        finally:
+            if self._memory:
+                await self._memory.settle()
         if not stopped:
             await self._finish_dump(base)
 
@@ -161,7 +164,7 @@ class Capture:
         if not self._lock_network and guest_processes.has_connections(self._pid):
             raise _NeedsLockError
         if self._memory:
-            worker.skip(self._memory.areas_to_skip(self._processes))
+            worker.skip(self._memory.start_copy(self._processes))
 
     async def _take_files(self, written: Collection[str], *, reopened: bool = True) -> None:
         self._files = await self._berth.upper.capture(
@@ -170,7 +173,7 @@ class Capture:
 
     async def _take_memory(self) -> None:
         if self._memory:
-            await self._memory.copy(self._images, self._processes)
+            await self._memory.finish_copy(self._images)
 
     async def _finish_dump(self, base: ContainerCheckpoint | None) -> None:
         assert self._files

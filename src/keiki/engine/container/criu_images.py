@@ -13,25 +13,20 @@ from keiki.engine.container.regions import Region
 
 LOCK_WITH_NFTABLES, LOCK_NOTHING = 2, 3
 
-_PROT_READ = 0x1
-_MAP_PRIVATE, _MAP_ANONYMOUS, _MAP_NORESERVE, _MAP_HUGETLB = 0x2, 0x20, 0x4000, 0x40000
-_REGULAR, _HEAP, _FILE_PRIVATE, _ANON_PRIVATE, _AIO_RING = 1, 1 << 5, 1 << 6, 1 << 9, 1 << 13
+_MAP_PRIVATE, _MAP_ANONYMOUS, _MAP_NORESERVE = 0x2, 0x20, 0x4000
+_REGULAR, _HEAP, _ANON_PRIVATE = 1, 1 << 5, 1 << 9
 _PAGES_PRESENT = 1 << 2
 
 
-def candidates(images: Path) -> Iterator[Region]:
-    """Each plain private anonymous mapping that can be read. All else is left to CRIU."""
-    for pid in _pids(images):
-        offset = 0
-        for vma in read_image(images / f"mm-{pid}.img", "Mm")[1][0].vmas:
-            if (
-                vma.status & ~_HEAP == _REGULAR | _ANON_PRIVATE
-                and vma.flags & ~_MAP_NORESERVE == _MAP_PRIVATE | _MAP_ANONYMOUS
-                and vma.prot & _PROT_READ
-            ):
-                yield Region(pid, vma.start, vma.end - vma.start, offset)
-            if _is_premapped(vma):
-                offset += vma.end - vma.start
+def plain_mappings(images: Path) -> set[tuple[int, int, int]]:
+    """The pid, start and size of each private anonymous mapping with no flag that sets it apart."""
+    return {
+        (pid, vma.start, vma.end - vma.start)
+        for pid in _pids(images)
+        for vma in read_image(images / f"mm-{pid}.img", "Mm")[1][0].vmas
+        if vma.status & ~_HEAP == _REGULAR | _ANON_PRIVATE
+        and vma.flags & ~_MAP_NORESERVE == _MAP_PRIVATE | _MAP_ANONYMOUS
+    }
 
 
 def hand_over(images: Path, regions: Sequence[Region]) -> None:
@@ -88,11 +83,6 @@ def make_portable(images: Path) -> None:
 
 def _pids(images: Path) -> list[int]:
     return sorted(int(image.stem.removeprefix("mm-")) for image in images.glob("mm-*.img"))
-
-
-def _is_premapped(vma: Any) -> bool:
-    private = vma.status & _REGULAR and vma.status & (_ANON_PRIVATE | _FILE_PRIVATE)
-    return bool((private or vma.status & _AIO_RING) and not vma.flags & _MAP_HUGETLB)
 
 
 def _remove_pages(images: Path, pid: int, regions: Sequence[Region]) -> None:

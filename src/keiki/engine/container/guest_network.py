@@ -4,12 +4,13 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 
 from keiki.engine.container import linux
 from keiki.engine.interface import Wiring
 
+# Each guest gets a table of TCP sockets of its own. Listing them in the host's takes milliseconds.
+_TCP_BUCKETS = 2048
 _SET_FLAGS = 0x8914
 _LOOPBACK_UP = struct.pack("16sH22x", b"lo", 0x1 | 0x8 | 0x40)
 
@@ -32,16 +33,17 @@ async def prepare(pid: int, wiring: Wiring | None) -> None:
             await wiring(namespace)
 
 
-@contextmanager
-def private() -> Iterator[None]:
-    """Run the calling thread in a new namespace that has only loopback."""
+def make_private() -> int:
+    """A new namespace that has only loopback, to make guests from."""
     with (
         linux.opened("/proc/thread-self/ns/net", 0) as home,
         linux.entered(home, linux.CLONE_NEWNET),
     ):
         linux.unshare(linux.CLONE_NEWNET)
         raise_loopback()
-        yield
+        with suppress(FileNotFoundError):  # before Linux 6.1
+            linux.write_text("/proc/sys/net/ipv4/tcp_child_ehash_entries", str(_TCP_BUCKETS))
+        return linux.open_namespace(linux.CLONE_NEWNET)
 
 
 def raise_loopback() -> None:

@@ -3,10 +3,11 @@
 import os
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from keiki.engine.container import linux
+from keiki.engine.container.regions import Region
 from keiki.errors import EngineError
 
 # A guest decides how large its dump is, and CRIU runs as root outside the guest's limits.
@@ -15,7 +16,8 @@ MAX_DESCRIPTORS = 200_000
 
 _GUEST_PID = re.compile(r"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _PARENT = re.compile(r"^PPid:\t(\d+)$", re.MULTILINE)
-_ANONYMOUS = re.compile(r"^(\w+)-(\w+) r..p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*)?$", re.MULTILINE)
+_PRIVATE = re.compile(r"^(\w+)-(\w+) (.).(.)p \w+ \S+ (\d+) *(.*)$", re.MULTILINE)
+_ANONYMOUS_NAMES = re.compile(r"|\[heap\]|\[anon:.*")
 _SHARED_FILE = re.compile(r"^\S+ ...s \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
 _LISTENING = "0A"
 _TIME_WAIT = "06"
@@ -28,9 +30,17 @@ class GuestProcess:
     pid: int
     maps: str
 
-    def anonymous_areas(self) -> list[tuple[int, int]]:
-        """The start and end of each private anonymous mapping that can be read."""
-        return [(int(start, 16), int(end, 16)) for start, end in _ANONYMOUS.findall(self.maps)]
+    def anonymous_areas(self) -> Iterator[Region]:
+        """The private anonymous mappings that can be read."""
+        premap_offset, has_code = 0, False
+        for start, end, readable, executable, inode, name in _PRIVATE.findall(self.maps):
+            size = int(end, 16) - int(start, 16)
+            # For a moment, CRIU puts an instruction of its own into the first code it finds.
+            first_code, has_code = executable == "x" and not has_code, has_code or executable == "x"
+            anonymous = inode == "0" and _ANONYMOUS_NAMES.fullmatch(name)
+            if anonymous and readable == "r" and not first_code:
+                yield Region(self.pid, int(start, 16), size, premap_offset)
+            premap_offset += size
 
     def shared_files(self) -> list[str]:
         return _SHARED_FILE.findall(self.maps)

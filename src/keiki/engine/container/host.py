@@ -55,6 +55,8 @@ class Host:
             (mount_point := self.scratch / "jail").mkdir()
             self.jail = Jail(self.pool, criu.root, mount_point)
             stack.callback(self.jail.close)
+            self.network = guest_network.make_private()
+            stack.callback(os.close, self.network)
             self._zygote, self._process = self._spawn_zygote()
             stack.callback(self._end_zygote)
             self.close = stack.pop_all().close
@@ -89,7 +91,10 @@ class Host:
 
     def _spawn_zygote(self) -> tuple[Zygote, subprocess.Popen[bytes]]:
         # CRIU probes the kernel over loopback, and has no business on the host's network.
-        with guest_network.private(), linux.entered(self.jail.namespace, linux.CLONE_NEWNS):
+        with (
+            linux.entered(self.network, linux.CLONE_NEWNET),
+            linux.entered(self.jail.namespace, linux.CLONE_NEWNS),
+        ):
             zygote, process = Zygote.spawn(self.criu.program, jail.LIBRARY, jail.STAND_INS)
         self.cgroup.child(HELPERS).shelter(process.pid)
         return zygote, process

@@ -46,6 +46,8 @@ def main(spec: dict[str, Any]) -> None:
     linux.setns(spec["mount_namespace"], linux.CLONE_NEWNS)
     os.close(spec["mount_namespace"])
     os.setgroups([])
+    linux.setns(spec["network_namespace"], linux.CLONE_NEWNET)
+    os.close(spec["network_namespace"])
     # The namespace belongs to the machine's own user, as zygote.c arranges for a restore.
     linux.prctl(linux.PR_SET_SECUREBITS, linux.SECBIT_NO_SETUID_FIXUP)
     os.seteuid(spec["owner"])

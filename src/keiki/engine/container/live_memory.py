@@ -1,7 +1,8 @@
 """Copies a guest's anonymous memory straight into a zygote, past CRIU's images."""
 
+import asyncio
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -22,7 +23,7 @@ from keiki.errors import EngineError
 Area = tuple[int, int, int]
 """A host pid, a start and an end."""
 
-_MIN_SKIPPED = 256 << 10
+_LARGE = 256 << 10
 _MIN_REGION_PAGES = 4
 # A zygote has two mappings a region, under the kernel's default limit of 65,530.
 _MAX_REGIONS = 16_000
@@ -45,7 +46,7 @@ class Loaded:
 
 
 class MissedAreasError(Exception):
-    """CRIU left out areas that turned out not to suit a zygote, so the dump is incomplete."""
+    """Some of the regions turned out not to suit a zygote, so the dump is incomplete."""
 
 
 class LiveMemory:
@@ -56,8 +57,8 @@ class LiveMemory:
         self._base = base
         self._berth = berth
         self._tracker = berth.write_tracker
-        self._unsuitable: set[Area] = set()
-        self._skipped: list[Area] = []
+        self._skipped: list[Region] = []
+        self._copying: asyncio.Task[None] | None = None
 
     async def copy_ahead(self) -> None:
         """Copy most of a large guest while it runs, so that its pause covers only the rest."""
@@ -67,30 +68,35 @@ class LiveMemory:
                 if planned := await in_thread(self._plan_ahead):
                     await self._derive(*planned)
 
-    def areas_to_skip(self, processes: Sequence[GuestProcess]) -> list[Area]:
-        """The mappings that CRIU need not dump, since they will be regions."""
-        large = (
-            (process.host_pid, start, end)
-            for process in processes
-            for start, end in process.anonymous_areas()
-            if end - start >= _MIN_SKIPPED
-        )
-        chosen, room = [], _MAX_ADDRESS_SPACE
-        for area in sorted(set(large) - self._unsuitable, key=lambda a: a[2] - a[1]):
-            if (room := room - (area[2] - area[1])) < 0:
-                break
-            chosen.append(area)
-        self._skipped = chosen[-MAX_SKIPS:]
-        return self._skipped
-
-    async def copy(self, images: Path, processes: Sequence[GuestProcess]) -> None:
-        """Call while the guest is still frozen after its dump."""
+    def start_copy(self, processes: Sequence[GuestProcess]) -> list[Area]:
+        """Copy the frozen guest while CRIU dumps it. Returns the areas that CRIU can leave out."""
+        chosen = self._choose(processes)
 
         def plan() -> tuple[bytes, Loaded]:
-            found = self._read(self._chosen(images, processes), processes)
-            return self._plan(*found, processes, running=False)
+            return self._plan(*self._read(chosen, processes), processes, running=False)
 
-        await self._derive(*await in_thread(plan))
+        async def copy() -> None:
+            await self._derive(*await in_thread(plan))
+
+        self._copying = asyncio.create_task(copy())
+        host_pids = {process.pid: process.host_pid for process in processes}
+        self._skipped = sorted((r for r in chosen if r.size >= _LARGE), key=_size)[-MAX_SKIPS:]
+        return [(host_pids[r.pid], r.start, r.start + r.size) for r in self._skipped]
+
+    async def finish_copy(self, images: Path) -> None:
+        """Call while the guest is still frozen after its dump."""
+        assert self._copying
+        await self._copying
+        # Flags such as MAP_LOCKED and MAP_GROWSDOWN show only in the images.
+        taken = {(r.pid, r.start, r.size) for r in (*self.loaded.regions, *self._skipped)}
+        if unsuitable := taken - await in_thread(criu_images.plain_mappings, images):
+            self._berth.unsuitable_areas |= unsuitable
+            raise MissedAreasError
+
+    async def settle(self) -> None:
+        """Wait for a copy whose dump has failed."""
+        if self._copying:
+            await asyncio.gather(self._copying, return_exceptions=True)
 
     def detach(self) -> Loaded:
         self._base = self.loaded
@@ -123,11 +129,8 @@ class LiveMemory:
             return None
         try:
             cgroup.freeze()
-            processes = guest_processes.survey(filter(self._tracker.tracks, large))
-            pids = {process.host_pid: process.pid for process in processes}
-            areas = self.areas_to_skip(processes)
-            regions = sorted(Region(pids[pid], start, end - start, 0) for pid, start, end in areas)
-            found = self._read(regions, processes)
+            processes = guest_processes.survey(cgroup.pids())
+            found = self._read(self._choose(processes), processes)
         finally:
             cgroup.thaw()
         return self._plan(*found, processes, running=True)
@@ -135,28 +138,27 @@ class LiveMemory:
     def _unwritten_pages(self, process: GuestProcess) -> int:
         with _pagemap(process.host_pid) as pagemap:
             masks = (
-                self._tracker.unwritten(process.host_pid, pagemap, start, end - start)
-                for _, start, end in self.areas_to_skip([process])
+                self._tracker.unwritten(process.host_pid, pagemap, region.start, region.size)
+                for region in self._choose([process])
+                if region.size >= _LARGE
             )
             return sum(int(np.count_nonzero(mask)) for mask in masks if mask is not None)
 
-    def _chosen(self, images: Path, processes: Sequence[GuestProcess]) -> Iterator[Region]:
-        host_pids = {process.pid: process.host_pid for process in processes}
-        missing = set(self._skipped)
-        count_room = _MAX_REGIONS - len(missing)
-        size_room = _MAX_ADDRESS_SPACE - sum(end - start for _, start, end in missing)
-        for region in criu_images.candidates(images):
-            if (
-                area := (host_pids[region.pid], region.start, region.start + region.size)
-            ) in missing:
-                missing.remove(area)
-                yield region
-            elif count_room and _MIN_REGION_PAGES * PAGE <= region.size <= size_room:
-                count_room, size_room = count_room - 1, size_room - region.size
-                yield region
-        if missing:
-            self._unsuitable |= missing
-            raise MissedAreasError
+    def _choose(self, processes: Sequence[GuestProcess]) -> list[Region]:
+        """The mappings that may become regions. All others are left to CRIU."""
+        suitable = (
+            region
+            for process in processes
+            for region in process.anonymous_areas()
+            if region.size >= _MIN_REGION_PAGES * PAGE
+            and (region.pid, region.start, region.size) not in self._berth.unsuitable_areas
+        )
+        chosen, room = [], _MAX_ADDRESS_SPACE
+        for region in sorted(suitable, key=_size):
+            if (room := room - region.size) < 0:
+                break
+            chosen.append(region)
+        return sorted(chosen[-_MAX_REGIONS:])
 
     def _read(
         self, chosen: Iterable[Region], processes: Sequence[GuestProcess]
@@ -171,7 +173,7 @@ class LiveMemory:
                 for region in group:
                     place = pagemap, region.start, region.size
                     found, exclusive = frames.in_memory(*place)
-                    large, unwritten = region.size >= _MIN_SKIPPED, None
+                    large, unwritten = region.size >= _LARGE, None
                     if np.count_nonzero(found) < (1 if large else _MIN_REGION_PAGES):
                         continue
                     if large and trackable:
@@ -211,3 +213,7 @@ class LiveMemory:
 
 def _pagemap(pid: int) -> AbstractContextManager[int]:
     return linux.opened(f"/proc/{pid}/pagemap", os.O_RDONLY)
+
+
+def _size(region: Region) -> int:
+    return region.size
