@@ -192,14 +192,18 @@ async def _converse(
 
 
 async def _relay_output(process: ProcessStream, send: Send) -> bytes:
-    """Send the output, and return the exit frame."""
+    """Send the output, and return the exit frame with the output that came with it."""
+    arrived: list[bytes] = []
     try:
         while isinstance(item := await anext(process), Output):
             kind = frames.STDERR if item.channel == "stderr" else frames.STDOUT
-            await send(frames.frame(kind, item.data))
+            arrived += frames.HEADER.pack(kind, len(item.data)), item.data
+            if not process.ready:
+                await send(b"".join(arrived))
+                arrived.clear()
     except KeikiError as error:
         return _failure(error)
-    return _exit_frame(ExecResult.of(item))
+    return b"".join((*arrived, _exit_frame(ExecResult.of(item))))
 
 
 async def _relay_input(agent: Agent, pid: int, received: AsyncIterator[bytes]) -> bytes | None:
