@@ -74,7 +74,7 @@ async def test_concurrent_forks_share_captures_and_the_sources_stream_goes_on(us
 async def test_a_timeout_of_zero_expires_at_once(user):
     source = await user.new()
     (copy,) = await user.fork(source.id, count=1, timeout=0)
-    assert copy.state is State.RUNNING
+    assert copy.end_at == copy.started_at
     await eventually(lambda: copy.state is State.ENDED)
     with pytest.raises(SandboxNotFoundError, match="timeout ran out"):
         user.get(copy.id)
