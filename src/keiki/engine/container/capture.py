@@ -6,7 +6,15 @@ import shutil
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 
-from keiki.engine.container import criu_images, guest_processes, limits, metrics
+from keiki.engine.container import (
+    criu_images,
+    dump_failure,
+    guest_processes,
+    limits,
+    mapped_locks,
+    metrics,
+    unread,
+)
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError
@@ -24,12 +32,18 @@ from keiki.errors import EngineError
 
 # The waits before each further try. Most failures are a state that a busy guest soon leaves.
 _RETRY_SECONDS = (0.002, 0.01, 0.03, 0.1, 0.2, 0.4, 0.8)
+# After these, a backlog is taken to last: copies get a reset or an overflow in its place.
+_BACKLOG_SECONDS = (0.002, 0.01, 0.03, 0.1)
 
 _log = logging.getLogger(__name__)
 
 
 class _NeedsLockError(Exception):
     """The guest made a TCP connection just before a dump that does not lock its network."""
+
+
+class _BacklogError(Exception):
+    """The guest has yet to accept a connection or read a file event, which a dump would drop."""
 
 
 class Capture:
@@ -55,6 +69,8 @@ class Capture:
         self._folder = host.pool.checkpoints / self._name
         self._images = self._folder / "images"
         self._lock_network = host.plain
+        self._patience = list(_BACKLOG_SECONDS)
+        self._unread = unread.Unread()
         self._processes: list[GuestProcess] = []
         self._files: tuple[tuple[str, ...], Seed] | None = None
         self._memory: LiveMemory | None = None
@@ -94,13 +110,16 @@ class Capture:
                     return await self._dump(base)
                 except _NeedsLockError:
                     self._lock_network = True
+                except _BacklogError:
+                    await asyncio.sleep(self._patience.pop(0))
                 except MissedAreasError:
                     if next(waits, None) is None:
                         raise EngineError("The sandbox's mappings keep changing") from None
                 except CriuFailedError as error:
                     self._host.pool.require_room()
                     if not alive() or (wait := next(waits, None)) is None:
-                        raise EngineError(f"The sandbox cannot be captured: {error}") from None
+                        cause = dump_failure.explain(error.errors, self._berth.cgroup.pids())
+                        raise EngineError(f"The sandbox cannot be captured: {cause}") from None
                     _log.debug("A dump is tried again: %s", error)
                     await asyncio.sleep(wait)
                 metrics.DUMP_RETRIES.inc()
@@ -163,6 +182,12 @@ class Capture:
         await in_thread(limits.require_fit, self._berth)
         if not self._lock_network and guest_processes.has_connections(self._pid):
             raise _NeedsLockError
+        self._unread = await in_thread(unread.find, self._processes)
+        if self._patience and (
+            self._unread.events
+            or (self._lock_network and guest_processes.has_unaccepted_connections(self._pid))
+        ):
+            raise _BacklogError
         if self._memory:
             worker.skip(self._memory.start_copy(self._processes))
 
@@ -195,6 +220,8 @@ class Capture:
 
     def _edit_images(self, regions: Sequence[Region], locks_network: bool) -> int:
         criu_images.make_portable(self._images)
+        mapped_locks.keep(self._images)
+        unread.save(self._unread, self._images)
         if not self._host.plain:
             criu_images.hand_over(self._images, regions)
             criu_images.drop_cgroups(self._images)

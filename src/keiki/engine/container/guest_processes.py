@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from keiki.engine.container import linux
@@ -21,6 +22,7 @@ _ANONYMOUS_NAMES = re.compile(r"|\[heap\]|\[anon:.*")
 _SHARED_FILE = re.compile(r"^\S+ ...s \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
 _LISTENING = "0A"
 _TIME_WAIT = "06"
+_HALF_OPEN = "03"
 
 
 @dataclass(frozen=True)
@@ -46,19 +48,30 @@ class GuestProcess:
         return _SHARED_FILE.findall(self.maps)
 
 
+def guest_pid(host_pid: int) -> int:
+    return int(_GUEST_PID.findall(linux.read_text(f"/proc/{host_pid}/status"))[0])
+
+
+def descriptors(host_pid: int) -> Iterator[tuple[int, str]]:
+    """The number of each, and what it links to."""
+    for name in os.listdir(f"/proc/{host_pid}/fd"):
+        with suppress(OSError):  # closed since, or its path is too long to tell
+            yield int(name), os.readlink(f"/proc/{host_pid}/fd/{name}")
+
+
 def survey(host_pids: Iterable[int]) -> list[GuestProcess]:
-    processes, mappings, descriptors = [], 0, 0
+    processes, mappings, opened = [], 0, 0
     for host_pid in host_pids:
         try:
             status = linux.read_text(f"/proc/{host_pid}/status")
             maps = linux.read_text(f"/proc/{host_pid}/maps")
-            descriptors += len(os.listdir(f"/proc/{host_pid}/fd"))
+            opened += len(os.listdir(f"/proc/{host_pid}/fd"))
         except (FileNotFoundError, ProcessLookupError):
             continue
         mappings += maps.count("\n")
         for count, most, what in (
             (mappings, MAX_MAPPINGS, "memory mappings"),
-            (descriptors, MAX_DESCRIPTORS, "open descriptors"),
+            (opened, MAX_DESCRIPTORS, "open descriptors"),
         ):
             if count > most:
                 raise EngineError(f"The sandbox has more than the {most:,} {what} a snapshot takes")
@@ -87,11 +100,20 @@ def set_hostname(pidfd: int, name: str) -> None:
 
 def has_connections(host_pid: int) -> bool:
     """Whether its network namespace has a TCP socket that a packet could change."""
+    return any(state not in (_LISTENING, _TIME_WAIT) for state, _ in _tcp_sockets(host_pid))
+
+
+def has_unaccepted_connections(host_pid: int) -> bool:
+    return any(
+        state == _HALF_OPEN or (state == _LISTENING and queued)
+        for state, queued in _tcp_sockets(host_pid)
+    )
+
+
+def _tcp_sockets(host_pid: int) -> Iterator[tuple[str, int]]:
+    """The state of each, and the length of its receive queue."""
     for table in "tcp", "tcp6":
-        try:
-            rows = linux.read_text(f"/proc/{host_pid}/net/{table}").splitlines()[1:]
-        except FileNotFoundError:
-            continue
-        if any(row.split()[3] not in (_LISTENING, _TIME_WAIT) for row in rows):
-            return True
-    return False
+        with suppress(FileNotFoundError):
+            for row in linux.read_text(f"/proc/{host_pid}/net/{table}").splitlines()[1:]:
+                state, queues = row.split()[3:5]
+                yield state, int(queues.partition(":")[2], 16)

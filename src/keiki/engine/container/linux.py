@@ -158,6 +158,25 @@ def control_quota(fd: int, command: int, identifier: int, request: bytes) -> byt
     return buffer.raw
 
 
+def add_watch(inotify: int, path: str, mask: int) -> int:
+    return _call("inotify_add_watch", inotify, path, mask)
+
+
+def remove_watch(inotify: int, watch: int) -> None:
+    _call("inotify_rm_watch", inotify, watch)
+
+
+def folder_entries(fd: int) -> Iterator[tuple[bytes, int]]:
+    """Each name from the descriptor's position on, and the position that follows it."""
+    buffer = ctypes.create_string_buffer(1 << 16)
+    while size := _call("getdents64", fd, buffer, len(buffer)):
+        data, at = ctypes.string_at(buffer, size), 0
+        while at < size:
+            following, length = struct.unpack_from("8xqH", data, at)
+            yield data[at + 19 : data.index(0, at + 19)], following
+            at += length
+
+
 def sync_file_system(path: Path) -> None:
     with opened(path, os.O_RDONLY) as fd:
         _call("syncfs", fd)

@@ -10,10 +10,12 @@ from keiki.engine.container import (
     jail,
     linux,
     metrics,
+    unread,
 )
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError, Operation, converse
 from keiki.engine.container.host import Host
+from keiki.engine.container.threads import in_thread
 from keiki.engine.container.zygote import Surroundings, Zygote
 from keiki.engine.interface import Wiring
 from keiki.errors import EngineError
@@ -40,12 +42,17 @@ async def restore(
         guest_processes.set_hostname(first[1], memory.hostname)
         await guest_network.prepare(pid, wiring)
 
+    async def about_to_run(_: int) -> None:
+        if unread.any_in(checkpoint.images):
+            pids = berth.cgroup.pids()
+            await in_thread(unread.make_up_for, checkpoint.images, first[0], pids, host.scratch)
+
     try:
         await converse(
             worker,
             Operation.RESTORE,
             berth.ids.work,
-            {"setup-namespaces": namespaces_exist},
+            {"setup-namespaces": namespaces_exist, "pre-resume": about_to_run},
             root=jail.ROOT,
             images_dir=host.jail.inside(checkpoint.images),
             external=guest_mounts.restore_externals(host.runtime_inside(memory.runtime)),
