@@ -7,8 +7,8 @@ from tests.fidelity.driver import Boxes
 
 
 @pytest.fixture
-async def boxes(engine):
-    boxes = Boxes(engine)
+async def boxes(engine, images):
+    boxes = Boxes(engine, images.runtime)
     yield boxes
     await boxes.close()
 

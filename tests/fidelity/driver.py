@@ -16,8 +16,9 @@ RESOURCES = Resources(cpus=2, memory_mib=2048, disk_mib=4096)
 class Boxes:
     """Starts sandboxes, and ends those that are left."""
 
-    def __init__(self, engine):
+    def __init__(self, engine, runtime):
         self.engine = engine
+        self.runtime = runtime
         self.running = set()
         self._started = 0
 
@@ -67,6 +68,13 @@ class Box:
         """Start one of the Python programs that answer each line with a line of JSON."""
         await self.put("dialogue.py", program)
         await self.spawn(f"exec python3 {program} {' '.join(arguments)}")
+
+    async def serve_bare(self, path, *arguments):
+        """`serve`, as root on the agent's own Python, which needs nothing of the root."""
+        python = self.boxes.runtime.argv[:-1]
+        argv = [*python, path.read_text(), *arguments]
+        command = Command(argv, env={"LC_ALL": "C"}, stdin=True, user="0", cwd="/", tag="program")
+        (await self.agent.start(command)).close()
 
     async def ask(self, line):
         said = {"stdout": b"", "stderr": b""}

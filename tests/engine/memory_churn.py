@@ -1,0 +1,73 @@
+"""Does seeded random things to its mappings, and says which processes have which."""
+
+import ctypes
+import json
+import os
+import random
+import sys
+from ctypes import c_int, c_long, c_size_t, c_void_p
+
+PAGE = 4096
+libc = ctypes.CDLL(None)
+libc.mmap.restype = libc.mremap.restype = c_void_p
+libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
+libc.mremap.argtypes = [c_void_p, c_size_t, c_size_t, c_int]
+libc.madvise.argtypes = libc.mprotect.argtypes = [c_void_p, c_size_t, c_int]
+libc.munmap.argtypes = [c_void_p, c_size_t]
+areas, children = [], {}
+
+
+def write(draw, at, size):
+    libc.mprotect(at, size, 3)
+    ctypes.memmove(at, draw.randbytes(size), size)
+
+
+def change(draw):
+    if len(areas) < 4:
+        size = draw.choice([1, 5, 70, 600, 1500]) * PAGE
+        areas.append((at := libc.mmap(None, size, 3, 0x22, -1, 0), size))
+        libc.madvise(at, size, draw.choice([0, 14]))  # huge pages
+        return write(draw, at, size) if draw.random() < 0.7 else None
+    start, size = area = draw.choice(areas)
+    offset = draw.randrange(0, size, PAGE)
+    at, part = start + offset, min(size - offset, draw.choice([1, 1, 3, 40, 1000]) * PAGE)
+    match draw.randrange(12):
+        case 0 | 1 | 2:
+            write(draw, at, part)
+        case 3:
+            libc.mprotect(at, part, 3)
+            ctypes.memset(at, 0, part)
+        case 4:  # a write that changes nothing, or only the last byte of a page
+            libc.mprotect(at, part, 3)
+            ctypes.memmove(at, ctypes.string_at(at, part), part)
+            ctypes.memset(at + PAGE - 1, draw.randrange(256), draw.randrange(2))
+        case 5 | 6:
+            libc.madvise(at, part, 4)
+        case 7:
+            libc.mprotect(at, part, draw.choice([0, 1, 3, 7]))
+        case 8:  # new memory at an old address
+            libc.mmap(at, part, 3, 0x32, -1, 0)
+        case 9:
+            areas.remove(area)
+            libc.munmap(at, size - offset)
+            areas.extend([(start, offset)] if offset else [])
+        case 10:
+            libc.mprotect(start, size, 3)
+            if (moved := libc.mremap(start, size, size + part, 1)) != c_void_p(-1).value:
+                areas[areas.index(area)] = moved, size + part
+        case 11 if len(children) < 2:
+            waiting, ready = os.pipe()
+            if not (pid := os.fork()):
+                write(draw, at, part)
+                os.write(ready, b".")
+                libc.pause()
+            os.read(waiting, 1)
+            children[pid] = list(areas)
+
+
+for line in sys.stdin:
+    seed, count = line.split()
+    draw = random.Random(seed)
+    for _ in range(int(count)):
+        change(draw)
+    print(json.dumps({**children, os.getpid(): areas}), flush=True)

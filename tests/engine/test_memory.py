@@ -1,0 +1,80 @@
+"""A checkpoint holds only the pages that differ, and still gives every byte of its source."""
+
+import hashlib
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from keiki.engine.container import frames, guest_processes, linux
+
+CHURN = Path(__file__).with_name("memory_churn.py")
+HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(2, 30)]
+MIB = 1 << 20
+
+
+async def contents(box):
+    """Read from the host, so that nothing of the guest is trusted to be right."""
+    on_host = {guest_processes.guest_pid(pid): pid for pid in box.machine.berth.cgroup.pids()}
+    found = {}
+    for pid, areas in (await box.ask("look 0")).items():
+        with linux.opened(f"/proc/{on_host[int(pid)]}/mem", os.O_RDONLY) as memory:
+            for start, size in areas:
+                data = os.pread(memory, size, start)
+                assert len(data) == size
+                found[pid, hex(start), size] = hashlib.sha1(data).hexdigest()
+    return found
+
+
+@pytest.mark.parametrize("seed", [0, 1, *HEAVY_SEEDS])
+async def test_random_changes_through_fork_store_and_reload(bench, tmp_path, seed):
+    draw = random.Random(seed)
+    family, kept, expected = [await bench.boot(tmp_path)], {}, {}
+    await family[0].serve_bare(CHURN)
+    for step in range(10):
+        box = draw.choice(family)
+        await box.ask(f"{seed}.{step} {draw.choice([1, 6, 30]) if step else 8}")
+        checkpoint = await box.capture()
+        kept[checkpoint.id], expected[checkpoint.id] = checkpoint, await contents(box)
+        if draw.random() < 0.5:
+            await checkpoint.store()
+            checkpoint.evict()
+        for name in checkpoint.id, draw.choice(list(kept)):
+            family.append(await bench.start(kept[name]))
+            assert await contents(family[-1]) == expected[name], step
+        while len(family) > 3:
+            await family.pop(draw.randrange(len(family))).kill()
+        if draw.random() < 0.4:
+            kept.pop(draw.choice(list(kept))).release()
+    for checkpoint in kept.values():
+        await checkpoint.store()
+    reloaded = await bench.restart(kept)
+    for name in draw.sample(list(kept), len(kept)):
+        assert await contents(await bench.start(reloaded[name])) == expected[name]
+        reloaded[name].release()
+
+
+async def test_a_small_change_takes_little_memory_and_disk(bench, tmp_path):
+    def blocks(checkpoint):
+        with linux.opened(checkpoint.folder / "pages", os.O_RDONLY) as file:
+            size = os.fstat(file).st_size
+            return set(frames.on_disk(file, 0, size).tolist())
+
+    program = tmp_path / "heap.py"
+    program.write_text(
+        f"import os\nheap = bytearray(os.urandom({32 * MIB}))\n"
+        f"while 1: heap[int(input()) :: {MIB}] = bytes(32); print(0)"
+    )
+    source = await bench.boot(tmp_path)
+    await source.serve_bare(program)
+    await source.ask("1")
+    parent = await source.capture()
+    copy = await bench.start(parent)
+    await copy.ask("2")
+    child = await copy.capture()
+    assert parent.resident_bytes > 32 * MIB
+    assert child.resident_bytes < 4 * MIB
+    await child.store()
+    assert len(blocks(child) - blocks(parent)) * linux.PAGE < 4 * MIB
+    parent.release(), child.release()
