@@ -70,8 +70,10 @@ def set_network_lock(images: Path, method: int) -> None:
 
 
 def drop_cgroups(images: Path) -> None:
-    """The engine sets them up. Given their image, CRIU would start a helper to no purpose."""
-    (images / "cgroup.img").unlink(missing_ok=True)
+    """The engine sets them up. Given their image, CRIU starts a helper that only threads call."""
+    threads, processes = (len(list(images.glob(f"{kind}-*.img"))) for kind in ("core", "mm"))
+    if threads == processes:
+        (images / "cgroup.img").unlink(missing_ok=True)
 
 
 def make_portable(images: Path) -> None:
