@@ -11,9 +11,12 @@ from keiki.images.interpreter.packages import PINS
 
 SITE = "/usr/local/lib/python3.11/dist-packages"
 INSTALL = "python3 -m keiki_notebook.install"
+# Cells run as root, as they do on E2B.
 START = (
-    "setsid --fork sh -c 'while sleep 0.1; do python3 -I -m keiki_notebook.server; done' "
-    ">/var/log/notebook.log 2>&1"
+    'sudo env -i PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin '
+    'HOME=/root USER=root LANG=C.UTF-8 setsid --fork sh -c '
+    "'while sleep 0.1; do python3 -I -m keiki_notebook.server; done >/var/log/notebook.log 2>&1' "
+    ">/dev/null 2>&1"
 )
 READY = "curl -fs http://127.0.0.1:49999/health || { tail /var/log/notebook.log; false; }"
 
