@@ -86,16 +86,16 @@ async def test_it_has_the_usual_devices_and_can_make_no_other(either_guest):
 
 
 async def test_kernel_paths_are_masked_or_read_only(either_guest):
-    assert await either_guest.sh("cat /proc/interrupts; ls /sys/firmware") == ""
-    for path in "/proc/kcore", "/proc/kmsg", "/proc/keys", "/proc/timer_list":
+    assert await either_guest.sh("cd /proc; cat interrupts keys key-users; ls /sys/firmware") == ""
+    for path in "/proc/kcore", "/proc/kmsg", "/proc/timer_list":
         assert (await either_guest.run(f"test -c {path} || ! test -r {path}")).exit.code == 0, path
     assert await either_guest.sh("find /proc/sys /sys/kernel /.keiki -type f -writable || :") == ""
     assert (await either_guest.run("test -w /proc/sysrq-trigger")).exit.code != 0
 
 
 async def test_no_host_descriptor_variable_or_path_leaks_in(either_guest, engine, images):
-    links = await either_guest.sh("readlink /proc/1/fd/* /proc/1/cwd /proc/1/exe")
-    inside = r"/|/dev/null|/\.keiki/.*|(pipe|socket):\[\d+\]|anon_inode:.*"
+    links = await either_guest.sh("readlink /proc/1/fd/* /proc/1/exe")
+    inside = r"/dev/null|/\.keiki/.*|(pipe|socket):\[\d+\]|anon_inode:.*"
     assert [link for link in links.splitlines() if not re.fullmatch(inside, link)] == []
     environment = await either_guest.sh("xargs -0n1 < /proc/1/environ | cut -d= -f1")
     assert set(environment.split()) == set(images.runtime.environment)

@@ -1,11 +1,13 @@
 import asyncio
 import time
+from pathlib import Path
 
 import pytest
 
 from keiki.core.agent import Command
-from keiki.engine.container import limits
+from keiki.engine.container import guest_processes, limits
 from keiki.engine.container.cgroups import Cgroup
+from keiki.errors import EngineError
 from tests.harness.waiting import eventually
 
 EXHAUST = {
@@ -60,3 +62,22 @@ async def test_idle_guests_are_not_looked_at(engine, new_guest, monkeypatch):
     assert asked.count(idle.machine.berth.cgroup) <= 1
     await idle.run("for i in $(seq 99); do sleep 9 >&- 2>&- & done")
     await idle.event("Too many processes")
+
+
+async def test_guests_together_leave_the_host_some_pids(engine):
+    most = int(engine._host.cgroup._read("pids", "pids.max"))
+    assert 0 < most <= 0.75 * int(Path("/proc/sys/kernel/pid_max").read_text())
+
+
+async def test_a_guest_too_large_to_dump_is_refused(new_guest, monkeypatch):
+    guest = await new_guest()
+    python = await guest.start_python()
+    assert await guest.tell(python, "[os.dup(0) for _ in range(600)]")
+    monkeypatch.setattr(guest_processes, "MAX_DESCRIPTORS", 500)
+    with pytest.raises(EngineError, match="500 open descriptors"):
+        await guest.fork()
+    assert await guest.tell(python, "os.closerange(10, 999)")
+    await guest.sh('python3 -Sc \'import os\nfor _ in range(600): os.mkdir("d"); os.chdir("d")\'')
+    with pytest.raises(EngineError, match="nested more than 512 deep"):
+        await guest.fork()
+    assert await guest.tell(python, "pass")

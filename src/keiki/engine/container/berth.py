@@ -4,6 +4,7 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
+from keiki.engine.container import meminfo
 from keiki.engine.container.cgroups import Cgroup
 from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.host import Host
@@ -45,6 +46,11 @@ class Berth:
         return 0 if self._host.plain else self.first_id
 
     @property
+    def meminfo(self) -> Path:
+        """Named after the ID range, so that the next machine reuses it."""
+        return self._host.pool.meminfo / str(self.first_id)
+
+    @property
     def namespace(self) -> int:
         """The mount namespace in which the guest is made. Open until `leave_namespace`."""
         assert self._namespace is not None
@@ -59,6 +65,7 @@ class Berth:
         quotas, limit = self._host.quotas, self.resources.disk_mib << 20
         with quotas.assigning(self.folder, self.first_id, limit) if quotas else nullcontext():
             self.upper.create(self.origin.seed)
+        meminfo.create(self.meminfo, self.resources.memory_mib << 20)
         self.cgroup.create(self.resources)
         self._namespace = self._host.jail.with_root(
             self.origin.manifest.layers, self.name, self.ids

@@ -28,6 +28,7 @@ async def boot(host: Host, berth: Berth, wiring: Wiring | None) -> tuple[int, in
         "network_namespace": host.network,
         "owner": berth.owner,
         "runtime": host.runtime_inside(host.runtime.digest),
+        "meminfo": host.jail.inside(berth.meminfo),
         "argv": host.runtime.argv,
         "environment": dict(host.runtime.environment),
     }

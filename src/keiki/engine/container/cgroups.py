@@ -110,6 +110,10 @@ class Cgroup:
     def pids(self) -> list[int]:
         return [int(pid) for pid in self._read("pids", "cgroup.procs").split()]
 
+    def threads(self) -> list[int]:
+        name = "cgroup.threads" if self._unified else "tasks"
+        return [int(thread) for thread in self._read("pids", name).split()]
+
     def memory(self) -> MemoryUse:
         stat = self._table("memory", "memory.stat")
         names = ("anon", "shmem", "file") if self._unified else _V1_MEMORY

@@ -14,6 +14,7 @@ from keiki.engine.container.linux import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDON
 from keiki.toolchain import RUNTIME_MOUNT
 
 _INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
+_MEMINFO = "/proc/meminfo"
 _LINKS = {
     "ptmx": "pts/ptmx",
     "fd": "/proc/self/fd",
@@ -22,11 +23,10 @@ _LINKS = {
     "stderr": "fd/2",
 }
 # Only what any user can read needs a mask: the guest's root is nobody to the host's /proc.
+# The kernel itself leaves other users' keys out of /proc/keys and /proc/key-users.
 _MASKED = (
     "/proc/acpi",
     "/proc/interrupts",
-    "/proc/keys",
-    "/proc/key-users",
     "/proc/latency_stats",
     "/proc/sched_debug",
     "/proc/scsi",
@@ -38,17 +38,17 @@ _MASKED = (
 def dump_externals() -> list[str]:
     """Names each mount that comes from outside the guest. The names are a stored format."""
     names = {f"/dev/{name}": name for name in jail.DEVICES} | {RUNTIME_MOUNT: "runtime"}
-    names |= {path: _mask(path) for path in _MASKED}
+    names |= {path: _mask(path) for path in _MASKED} | {_MEMINFO: "meminfo"}
     return [f"mnt[{path}]:{name}" for path, name in names.items()]
 
 
-def restore_externals(runtime: str) -> list[str]:
-    return [f"mnt[{name}]:{source}" for name, source in _sources(runtime).items()]
+def restore_externals(runtime: str, meminfo: str) -> list[str]:
+    return [f"mnt[{name}]:{source}" for name, source in _sources(runtime, meminfo).items()]
 
 
-def mount_all(runtime: str) -> None:
+def mount_all(runtime: str, meminfo: str) -> None:
     """Runs as a new guest's first process, which is alone with the guest's files."""
-    root, sources = jail.ROOT, _sources(runtime)
+    root, sources = jail.ROOT, _sources(runtime, meminfo)
     linux.bind(root, root)
     for path in "/proc", "/sys", "/dev", "/dev/pts", "/dev/shm", RUNTIME_MOUNT:
         _make_folder(Path(root + path))
@@ -65,6 +65,7 @@ def mount_all(runtime: str) -> None:
     linux.bind(f"{root}/proc/sys", f"{root}/proc/sys", _INERT | MS_RDONLY)
     for path in filter(os.path.exists, _MASKED):
         linux.bind(sources[_mask(path)], root + path)
+    linux.bind(meminfo, root + _MEMINFO)
     # The runtime's mount hides this file. Being in the overlay, it lasts until the next boot.
     boot_id = _vacated(f"{root}{RUNTIME_MOUNT}/boot_id")
     boot_id.write_text(f"{uuid.uuid4()}\n")
@@ -77,9 +78,10 @@ def _mask(path: str) -> str:
     return "empty" if os.path.isdir(path) else "null"
 
 
-def _sources(runtime: str) -> dict[str, str]:
+def _sources(runtime: str, meminfo: str) -> dict[str, str]:
     return {name: f"/dev/{name}" for name in jail.DEVICES} | {
         "runtime": runtime,
+        "meminfo": meminfo,
         "empty": jail.EMPTY,
     }
 

@@ -64,7 +64,7 @@ def main(spec: dict[str, Any]) -> None:
     os.umask(0o022)
     socket.sethostname("sandbox")
     last_capability = int(linux.read_text("/proc/sys/kernel/cap_last_cap"))
-    guest_mounts.mount_all(spec["runtime"])
+    guest_mounts.mount_all(spec["runtime"], spec["meminfo"])
     _shed_inheritance()
     rules.load()
     for capability in set(range(last_capability + 1)) - _CAPABILITIES:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from keiki.engine.container import disk_use, linux, memory_use
+from keiki.engine.container import disk_use, linux, meminfo, memory_use
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.cgroups import MemoryUse
 from keiki.engine.container.disk_use import OpenFile
@@ -92,6 +92,7 @@ class Limits:
         tell: Callable[[str], None],
         end: Callable[[str], None],
     ) -> None:
+        self.seat = host.watcher.cores.seat(berth.cgroup, agent, berth.resources.cpus)
         self._host = host
         self._berth = berth
         self._cgroup = berth.cgroup
@@ -105,6 +106,8 @@ class Limits:
         self._told: dict[str, float] = {}
 
         self._inherited = _inherited(berth)
+        self._still_inherited = self._inherited
+        """As of the last count. The rest has been rewritten or freed."""
         self._memory_limit = berth.resources.memory_mib << 20
         self._memory = _Count(host.watcher.counting_memory, self._count_memory)
         self._recount_memory_at = self._memory_limit - self._inherited
@@ -139,11 +142,13 @@ class Limits:
             await asyncio.shield(self._disk.start())
         cpu_seconds = self._cgroup.cpu_seconds()
         if not self._usage or self._usage.cpu_seconds != cpu_seconds:
-            held = memory_use.at_most(self._cgroup, self._inherited)
+            held = await in_thread(memory_use.at_most, self._cgroup, self._inherited)
+            use = self._cgroup.memory()
+            self._note_memory(held, use)
             self._usage = Usage(
                 cpu_seconds=cpu_seconds,
                 memory_bytes=min(held, self._memory_limit),
-                cache_bytes=self._cgroup.memory().cache,
+                cache_bytes=use.cache,
                 disk_bytes=0,
                 oom_kills=self._cgroup.oom_kills(),
             )
@@ -169,14 +174,24 @@ class Limits:
     # Memory
 
     def _look_at_memory(self, use: MemoryUse) -> None:
+        self._show_memory(use)
         could_be_over = self._inherited > 0 and use.private + self._inherited > self._memory_limit
         self._memory.outdated = could_be_over
         if could_be_over and (self._memory.due or use.private > self._recount_memory_at):
             self._memory.start()
 
+    def _note_memory(self, held: int, use: MemoryUse) -> None:
+        self._still_inherited = min(max(held - use.private, 0), self._inherited)
+        self._show_memory(use)
+
+    def _show_memory(self, use: MemoryUse) -> None:
+        held = min(use.private + self._still_inherited, self._memory_limit)
+        meminfo.update(self._berth.meminfo, self._memory_limit, held, use)
+
     async def _count_memory(self) -> None:
         private = self._cgroup.memory().private
         held = await in_thread(memory_use.held, self._cgroup, self._inherited, self._memory_limit)
+        self._note_memory(held, self._cgroup.memory())
         self._recount_memory_at = private + self._memory_limit - held
         if held > self._memory_limit and (victim := await in_thread(self._kill_largest)):
             self._memory.outdated, self._recount_memory_at = True, -1

@@ -83,6 +83,8 @@ def exactly(cgroup: Cgroup) -> int:
 
 def held(cgroup: Cgroup, inherited: int, limit: int) -> int:
     """No more exact than it takes to compare it with `limit`."""
+    if (most := cgroup.memory().private + inherited) <= limit:
+        return most
     if (most := at_most(cgroup, inherited)) <= limit:
         return most
     # A process that ends during the count would be counted along with what took its place.

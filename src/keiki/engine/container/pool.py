@@ -62,6 +62,7 @@ class Pool:
         """The part that CRIU can see."""
         self.checkpoints = self.shared / "checkpoints"
         self.runtimes = self.shared / "runtimes"
+        self.meminfo = self.shared / "meminfo"
         self._trash = self.path / "trash"
         self._discarded: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._sweeper = threading.Thread(target=self._sweep, name="keiki-trash", daemon=True)
@@ -74,7 +75,7 @@ class Pool:
         self.path.chmod(0o700)
         for folder in self.layers, self.machines, self._trash:
             folder.mkdir(0o700, exist_ok=True)
-        for folder in self.shared, self.checkpoints, self.runtimes:
+        for folder in self.shared, self.checkpoints, self.runtimes, self.meminfo:
             folder.mkdir(exist_ok=True)
             folder.chmod(0o711)
         self._discarded.put(True)

@@ -55,7 +55,9 @@ async def restore(
             {"setup-namespaces": namespaces_exist, "pre-resume": about_to_run},
             root=jail.ROOT,
             images_dir=host.jail.inside(checkpoint.images),
-            external=guest_mounts.restore_externals(host.runtime_inside(memory.runtime)),
+            external=guest_mounts.restore_externals(
+                host.runtime_inside(memory.runtime), host.jail.inside(berth.meminfo)
+            ),
         )
         moved, copied = worker.regions_placed
         if moved + copied != len(memory.regions):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from keiki.engine.container.cgroups import Cgroup
+from keiki.engine.container.cores import Cores, Seat
 from keiki.engine.container.pool import RESERVE_BYTES, Pool
 
 _TICK_SECONDS = 0.2
@@ -20,6 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class Watched(Protocol):
+    seat: Seat | None
+
     def new_cpu_seconds(self) -> float:
         """Since the last call. The first gives 0."""
 
@@ -36,7 +39,9 @@ class Watcher:
         self.disk_is_full = False
         self.counting_memory = asyncio.Semaphore(1)
         self.counting_disk = asyncio.Semaphore(2)
+        self.cores = Cores()
         self._top = top
+        self._ran: dict[Seat, float] = {}
         self._pool = pool
         self._pool_used = shutil.disk_usage(pool.path).used
         self._all: set[Watched] = set()
@@ -72,6 +77,7 @@ class Watcher:
         before, self._cpu_seconds = self._cpu_seconds, self._top.cpu_seconds()
         self._unexplained += self._cpu_seconds - before
         if not self._active and self._unexplained < _UNEXPLAINED_SECONDS:
+            self.cores.balance({})
             return 0
         used = shutil.disk_usage(self._pool.path).used
         self.written += max(0, used - self._pool_used)
@@ -84,7 +90,10 @@ class Watcher:
             worked += await self._look_at(list(self._all.difference(recent)))
             self._unexplained = 0
         self._unexplained = max(self._unexplained, -_UNEXPLAINED_SECONDS)
-        return worked
+        started = time.thread_time()
+        self.cores.balance(self._ran)
+        self._ran.clear()
+        return worked + time.thread_time() - started
 
     async def _look_at(self, machines: list[Watched]) -> float:
         worked = 0.0
@@ -93,6 +102,8 @@ class Watcher:
             for machine in self._all.intersection(machines[first : first + _LOOKS_PER_TURN]):
                 with suppress(FileNotFoundError, ProcessLookupError):  # it is ending
                     self._unexplained -= (seconds := machine.new_cpu_seconds())
+                    if machine.seat:
+                        self._ran[machine.seat] = seconds
                     if machine.look(seconds > 0) or seconds:
                         self._active.add(machine)
                     else:
