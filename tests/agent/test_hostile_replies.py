@@ -16,7 +16,9 @@ SUBSCRIBED = {"pid": 2, "offset": 0, "exit_delivered": False}
 ENTRY = {
     **dict.fromkeys(("name", "path", "permissions", "owner", "group"), ""),
     **dict.fromkeys(("size", "mode", "modified_ns"), 0),
-    "kind": "file", "symlink_target": None, "metadata": {},
+    "kind": "file",
+    "symlink_target": None,
+    "metadata": {},
 }
 
 

@@ -86,8 +86,8 @@ def test_a_foreign_paging_token_is_refused(token):
 
 @given(st.lists(st.floats(0, 2), max_size=100), st.integers(1, 5), st.integers(1, 10))
 def test_a_bucket_holds_its_rate_and_says_truly_when_to_retry(gaps, rate, burst):
-    bucket, now, passed = Bucket(), 1.0, 0
-    for gap in gaps:
+    bucket, now = Bucket(), 1.0
+    for passed, gap in enumerate(gaps, 1):
         now += gap
         try:
             bucket.take(now, rate, burst)
@@ -96,7 +96,6 @@ def test_a_bucket_holds_its_rate_and_says_truly_when_to_retry(gaps, rate, burst)
             assert 1 <= error.retry_after <= error.reset
             now += error.retry_after + 1e-6
             bucket.take(now, rate, burst)
-        passed += 1
         assert passed <= burst + (now - 1) * rate + 1e-6
 
 
