@@ -100,10 +100,10 @@ def pool(server):
     return Path(f"/proc/{server.pid}/root{server.data_dir}/pool")
 
 
-def cgroup(server):
+def cgroup(server, controller="pids"):
     status = server.data_dir.stat()
     note = Path(f"/run/keiki/keiki-{status.st_dev}-{status.st_ino}.json")
-    return Path(json.loads(note.read_text())["pids"])
+    return Path(json.loads(note.read_text())[controller])
 
 
 def machines(server):
@@ -136,3 +136,9 @@ def disk_used(server):
 def stored(server):
     """How many machines, checkpoints and layers have a folder."""
     return [len(os.listdir(pool(server) / part)) for part in ("m", "shared/checkpoints", "l")]
+
+
+def memory_used(server):
+    """By the kernel's account: the anonymous memory of all machines and zygotes."""
+    stat = (cgroup(server, "memory") / "memory.stat").read_text().split()
+    return int(stat[stat.index("total_rss" if "total_rss" in stat else "anon") + 1])

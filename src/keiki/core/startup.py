@@ -19,7 +19,7 @@ from keiki.core.snapshots import Snapshots, Stored
 from keiki.core.states import State
 from keiki.core.supervisor import Supervisor
 from keiki.engine.interface import Checkpoint, Engine, Resources
-from keiki.errors import ConflictError, HostError
+from keiki.errors import ConflictError, EngineError, HostError
 from keiki.store import Row, StateTables
 
 logger = logging.getLogger(__name__)
@@ -141,7 +141,10 @@ async def ensure_base(engine: Engine, root: BaseRoot, snapshots: Snapshots) -> N
     built_from = f"{root.digest} {engine.boot_version}"
     current = snapshots.template(BASE)
     if current and current.built_from == built_from:
-        return
+        try:
+            return await current.held.checkpoint.verify()
+        except EngineError as error:
+            logger.warning("The base template cannot be used: %s", error)
     logger.info("Building the base template")
     identity = Identity(sandbox_id=BASE, hostname=BASE, fork_id=BASE, user=DEFAULT_USER)
     stopped = AgentError("The template's machine has stopped")

@@ -6,7 +6,7 @@ work finish or unwinds it, so it leaves no frozen source and no half-made machin
 """
 
 import socket
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -31,6 +31,33 @@ class Usage:
     oom_kills: int
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """What is cheap to learn about a machine."""
+
+    cpu_seconds: float
+    private_bytes: int
+    """The memory that its end would free."""
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """In bytes, under the tightest limit that covers the machines."""
+
+    total: int
+    available: int
+    used: int
+    """By machines and checkpoints, with a shared page counted once."""
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    used: int
+    free: int
+    own: Mapping[object, int]
+    """For each checkpoint and machine, the bytes that it shares with no other."""
+
+
 Wiring = Callable[[int], Awaitable[None]]
 """Gives a new machine its links. It gets a descriptor of the machine's network namespace, open for
 the call only, in which loopback is up and the guest has not yet run or reopened a socket."""
@@ -52,6 +79,9 @@ class Checkpoint(Protocol):
 
     async def store(self) -> None:
         """Make it survive a restart and a host crash. Does nothing the second time."""
+
+    async def verify(self) -> None:
+        """Raises EngineError if it is damaged or needs another CPU, as a start from it would."""
 
     def release(self) -> None:
         """Give it up, stored or not. Machines made from it go on; its space returns with theirs."""
@@ -89,6 +119,12 @@ class Machine(Protocol):
 
     async def usage(self) -> Usage: ...
 
+    def footprint(self) -> Footprint:
+        """Raises OSError once it has ended."""
+
+    async def hold_still(self) -> None:
+        """Keep it from running, and from being captured, until this is cancelled."""
+
     async def kill(self) -> None:
         """Return once no process is left. Safe to repeat, and during a capture, which fails."""
 
@@ -125,6 +161,13 @@ class Engine(Protocol):
 
         Stored checkpoints that were not released stay.
         """
+
+    def memory(self) -> HostMemory: ...
+
+    def shed_memory(self) -> int:
+        """Free the memory of stored checkpoints that nothing uses, and say how much."""
+
+    async def disk(self) -> DiskUse: ...
 
     async def import_root(self, root: Path) -> Checkpoint:
         """A checkpoint of files only, copied from a root file system."""

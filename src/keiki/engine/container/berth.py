@@ -22,6 +22,7 @@ class Berth:
     ) -> None:
         self.name = name or new_name()
         self.first_id = 0
+        self.adopted = False
         self.origin = origin
         self.resources = resources
         self.cgroup: Cgroup = host.cgroup.child(self.name)
@@ -73,7 +74,7 @@ class Berth:
 
     def adopt(self, first_id: int) -> None:
         """In place of `build`, for a berth that an earlier daemon built."""
-        self.first_id = first_id
+        self.first_id, self.adopted = first_id, True
         self._host.id_ranges.adopt(first_id)
 
     def leave_namespace(self) -> None:
@@ -85,6 +86,9 @@ class Berth:
     async def clear(self) -> None:
         """Kill whatever runs in it, and give everything back."""
         await in_thread(self._take_apart)
+        if self.adopted:  # which of its inodes it lent is not known
+            self._host.layers.pins.retire(self.folder, self.upper.files)
+        self._host.layers.pins.review()
         self.upper.release()
         self.origin.end_use()
 
@@ -93,8 +97,9 @@ class Berth:
         self.write_tracker.close()
         self.leave_namespace()
         self.upper.pin_borrowed()
-        self._host.pool.discard(self.folder)
+        if not self.adopted:
+            self._host.pool.discard(self.folder)
         if self._ids:
             self._host.id_ranges.give_back(self._ids)
-        elif self.first_id:
+        elif self.adopted:
             self._host.id_ranges.end_adoption(self.first_id)

@@ -99,7 +99,8 @@ class Capture:
         zygote = await (base.load() if base else self._host.empty_zygote())
 
         if not self._host.plain:
-            self._memory = LiveMemory(self._berth, Loaded(zygote, base.regions if base else ()))
+            loaded = Loaded(zygote, base.regions if base else ())
+            self._memory = LiveMemory(self._berth, loaded, self._host.headroom)
 
         async def work() -> None:
             if self._memory and not self._stop:

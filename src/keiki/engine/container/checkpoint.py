@@ -5,18 +5,19 @@ can with the parent's, so any checkpoint can leave the tree without harm to the 
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 
-from keiki.engine.container import manifest, metrics, pages_file
+from keiki.engine.container import checksums, cpu, manifest, metrics, pages_file
+from keiki.engine.container.checksums import DamagedError
 from keiki.engine.container.host import Host
 from keiki.engine.container.manifest import Manifest
 from keiki.engine.container.pages_file import Resident, Stored
 from keiki.engine.container.regions import Region
 from keiki.engine.container.seed import Seed
-from keiki.engine.container.threads import in_thread, to_completion
+from keiki.engine.container.threads import both, in_thread, to_completion
 from keiki.engine.container.zygote import Zygote
 from keiki.errors import EngineError
 
@@ -53,6 +54,8 @@ class ContainerCheckpoint:
         self._host = host
         self._living = living
         self._seed = seed
+        self._verified = not stored
+        self._verifying = asyncio.Lock()
         self._owned = True
         self._users = 0
         self._loading = asyncio.Lock()
@@ -83,6 +86,13 @@ class ContainerCheckpoint:
         if self._seed is None:
             self._seed = Seed(self.folder / "seed")
         return self._seed
+
+    def origins(self) -> Collection[bytes]:
+        """The inodes whose numbers its machines show. Call it on a worker thread."""
+        try:
+            return self.seed.origins
+        except OSError:  # lost, damaged, or deleted just now
+            return ()
 
     def set_parent(self, parent: "ContainerCheckpoint | None") -> None:
         if self.parent:
@@ -158,6 +168,7 @@ class ContainerCheckpoint:
         self._living.remove(self)
         self._host.pool.discard(self.folder)
         self._host.layers.drop(self.manifest.layers)
+        self._host.layers.pins.review()
         if parent:
             parent._review()
 
@@ -169,8 +180,30 @@ class ContainerCheckpoint:
 
     # Loading and storing
 
+    async def verify(self) -> None:
+        with self.used():
+            await to_completion(self.load())
+
+    async def _verify_files(self) -> None:
+        """Once, for what an earlier daemon stored. Memory is checked each time that it is read."""
+        layers = self._host.layers
+        async with self._verifying:
+            if self._verified:
+                return
+            if not self.manifest.layers:
+                raise DamagedError("its manifest is missing or does not match its checksum")
+            cpu.require(self.manifest.cpu)
+            await in_thread(checksums.check_tree, self.folder / "seed", "open files")
+            if self.has_memory:
+                await in_thread(checksums.check_tree, self.images, "process images")
+            for layer in set(self.manifest.layers[:-1]) - layers.trusted:
+                await in_thread(checksums.check_tree, layers.files(layer), "files")
+                layers.trusted.add(layer)
+            self._verified = True
+
     async def load(self, ancestors: int = _MAX_ANCESTORS_LOADED) -> Zygote:
         """Its zygote, for a caller that is using it."""
+        await self._verify_files()
         if not self.regions:
             return await self._host.empty_zygote()
         async with self._loading:
@@ -181,16 +214,28 @@ class ContainerCheckpoint:
             self.close()
             branch = next((a for a in self._ancestors() if a.zygote or len(a._children) > 1), None)
             if branch and branch.stored and (branch.zygote or ancestors):
-                with branch.used():
-                    return await self._load_over(await branch.load(ancestors - 1), branch._stored())
-            return await self._load_over(await self._host.empty_zygote(), None)
+                # Damage to an ancestor need not be in the pages that this one shares with it.
+                with branch.used(), suppress(DamagedError):
+                    base = Resident(branch._stored(), await branch.load(ancestors - 1))
+                    return await self._load_over(base)
+            return await self._load_over(None)
 
-    async def _load_over(self, base: Zygote, base_pages: Stored | None) -> Zygote:
-        with metrics.PHASE_SECONDS.labels("load").time():
-            self.zygote, self.resident_bytes = await pages_file.load(
-                self._stored(), base, base_pages
-            )
-        return self.zygote
+    async def _load_over(self, base: Resident | None) -> Zygote:
+        forked = base.zygote if base else await self._host.empty_zygote()
+        with metrics.PHASE_SECONDS.labels("load").time(), ExitStack() as undo:
+            try:
+                zygote, added = await pages_file.load(
+                    self._stored(), forked, base.stored if base else None, self._host.headroom
+                )
+                undo.callback(zygote.close)
+                await in_thread(checksums.check_memory, Resident(self._stored(), zygote), base)
+            except FileNotFoundError as error:
+                if str(error.filename).startswith("/proc"):
+                    raise EngineError("The process that held the memory has died") from error
+                raise DamagedError("a file of its memory is missing") from error
+            undo.pop_all()
+        self.zygote, self.resident_bytes = zygote, added
+        return zygote
 
     async def store(self) -> None:
         await to_completion(self._store_with_ancestors())
@@ -214,14 +259,28 @@ class ContainerCheckpoint:
                 own = Resident(self._stored(), await self.load()) if self.regions else None
                 base = Resident(parent._stored(), await parent.load()) if parent else None
                 hints = tuple(a.id for a in islice(self._ancestors(), _HINTED_ANCESTORS))
-                await in_thread(self._write, own, base, replace(self.manifest, ancestors=hints))
+                needs = cpu.features() if self.has_memory else ()
+                await self._write(own, base, replace(self.manifest, ancestors=hints, cpu=needs))
                 self.stored = True
 
-    def _write(self, own: Resident | None, base: Resident | None, described: Manifest) -> None:
-        try:
+    async def _write(
+        self, own: Resident | None, base: Resident | None, described: Manifest
+    ) -> None:
+        def write_pages() -> None:
             if own:
                 pages_file.write(own, base, self._host.pool.require_room)
-            manifest.write(self.folder, described)
+
+        def seal() -> None:
+            if own:
+                checksums.seal_memory(own, base)
+            images = [self.images] if self.has_memory else []
+            layers = map(self._host.layers.files, described.layers[:-1])
+            for tree in self.folder / "seed", *images, *layers:
+                checksums.seal_tree(tree)
+
+        try:
+            await both(in_thread(write_pages), in_thread(seal))
+            await in_thread(manifest.write, self.folder, described)
         except OSError as error:
             self._stored().file.unlink(missing_ok=True)
             raise self._host.pool.explain(error, "store the snapshot") from error

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from keiki.engine.container import linux, manifest, metrics, self_test, survivors
+from keiki.engine.container import disk_report, linux, manifest, metrics, self_test, survivors
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.boot import boot
 from keiki.engine.container.checkpoint import ContainerCheckpoint
@@ -18,7 +18,7 @@ from keiki.engine.container.restore import restore
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.survivors import Trace
 from keiki.engine.container.threads import in_thread, to_completion
-from keiki.engine.interface import Checkpoint, Fate, Resources, Wiring
+from keiki.engine.interface import Checkpoint, DiskUse, Fate, HostMemory, Resources, Wiring
 from keiki.errors import EngineError, HostError
 from keiki.toolchain import Criu, Runtime
 
@@ -75,6 +75,18 @@ class ContainerEngine:
 
     async def close(self) -> None:
         await to_completion(self._close())
+
+    def memory(self) -> HostMemory:
+        return self._host.headroom.read()
+
+    def shed_memory(self) -> int:
+        before = sum(checkpoint.resident_bytes for checkpoint in self._checkpoints)
+        for checkpoint in list(self._checkpoints):
+            checkpoint.evict()
+        return before - sum(checkpoint.resident_bytes for checkpoint in self._checkpoints)
+
+    async def disk(self) -> DiskUse:
+        return await disk_report.measure(self._host, self._checkpoints, self._machines)
 
     async def import_root(self, root: Path) -> ContainerCheckpoint:
         return await to_completion(self._import_root(root), ContainerCheckpoint.release)
@@ -141,9 +153,9 @@ class ContainerEngine:
         folders = list(host.pool.checkpoints.iterdir())
         manifests = await in_thread(lambda: [manifest.read(folder) for folder in folders])
         for folder, described in zip(folders, manifests, strict=True):
-            if described:
+            if described or folder.name in keep:  # one with no layers is refused as damaged
                 found[folder.name] = ContainerCheckpoint(
-                    host, self._checkpoints, folder.name, described, stored=True
+                    host, self._checkpoints, folder.name, described or Manifest(()), stored=True
                 )
             else:
                 host.pool.discard(folder)
@@ -163,8 +175,11 @@ class ContainerEngine:
                 if checkpoint not in handed_over:
                     checkpoint.release()
         for name in set(os.listdir(host.pool.machines)) - pidfds.keys():
-            host.pool.discard(host.pool.machines / name)
-        host.layers.discard_unused()
+            host.layers.pins.retire(host.pool.machines / name, host.pool.machines / name / "upper")
+        host.layers.pins.wanted = self._origins_in_use
+        host.headroom.shed = self.shed_memory
+        if all(checkpoint.manifest.layers for checkpoint in found.values()):
+            host.layers.discard_unused()
         memories = (checkpoint.manifest.memory for checkpoint in self._checkpoints)
         mapped = {machine.runtime for machine in self._machines}
         host.discard_runtimes_except(mapped | {memory.runtime for memory in memories if memory})
@@ -184,6 +199,12 @@ class ContainerEngine:
         machine.runtime = trace.runtime
         machine.leave()  # So that a daemon that fails to start does it no harm.
         return machine
+
+    def _origins_in_use(self) -> set[bytes]:
+        """Call it on a worker thread."""
+        checkpoints, machines = self._checkpoints.copy(), self._machines.copy()
+        adopted = (machine.berth.upper.origins() for machine in machines if machine.berth.adopted)
+        return set().union(*(checkpoint.origins() for checkpoint in checkpoints), *adopted)
 
     async def _prove_sharing(self) -> None:
         """The zygote relies on CRIU's internals, so a CRIU that fails this runs without it."""
@@ -221,6 +242,7 @@ class ContainerEngine:
             else:
                 machine.end("the server stopped")
         await asyncio.gather(*(m.cleared for m in self._machines), return_exceptions=True)
+        await self._host.layers.settle()
         for checkpoint in self._checkpoints:
             checkpoint.close()
         self._checkpoints.clear()

@@ -31,7 +31,7 @@ class Entry:
 def copy_tree(source: Path, target: Path, root: Entry) -> None:
     """Copy the entries under `root` into the existing folder `target`."""
     with linux.opened(source, FOLDER) as from_fd, linux.opened(target, FOLDER) as to_fd:
-        _Copier(to_fd).fill(from_fd, to_fd, root, ())
+        Copier(to_fd).fill(from_fd, to_fd, root, ())
 
 
 def open_folder(top: int, names: tuple[str, ...]) -> int:
@@ -46,7 +46,7 @@ def open_folder(top: int, names: tuple[str, ...]) -> int:
     return fd
 
 
-class _Copier:
+class Copier:
     def __init__(self, top: int) -> None:
         self._top = top
         self._first_names: dict[int, tuple[str, ...]] = {}
@@ -54,15 +54,15 @@ class _Copier:
     def fill(self, source: int, target: int, folder: Entry, path: tuple[str, ...]) -> None:
         for name, entry in (folder.children or {}).items():
             if entry.children is None:
-                self._copy_leaf(source, target, entry, (*path, name))
+                self.copy_leaf(source, target, entry, (*path, name))
                 continue
             os.mkdir(name, 0o700, dir_fd=target)
             with linux.opened(name, FOLDER, source) as a, linux.opened(name, FOLDER, target) as b:
                 self.fill(a, b, entry, (*path, name))
         # Last, or the children would inherit its default ACL and change its time.
-        _copy_metadata(source, target, folder)
+        copy_metadata(source, target, folder)
 
-    def _copy_leaf(self, source: int, target: int, entry: Entry, path: tuple[str, ...]) -> None:
+    def copy_leaf(self, source: int, target: int, entry: Entry, path: tuple[str, ...]) -> None:
         name, status = path[-1], entry.status
         if status is None or stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
             os.mknod(name, stat.S_IFCHR, 0, dir_fd=target)  # a layer holds no other device
@@ -76,7 +76,7 @@ class _Copier:
         elif stat.S_ISREG(status.st_mode):
             with linux.opened(name, READ, source) as a, linux.opened(name, _CREATE, target) as b:
                 _copy_data(a, b, status.st_size)
-                _copy_metadata(a, b, entry)
+                copy_metadata(a, b, entry)
         else:
             _copy_special(source, target, name, status)
 
@@ -90,7 +90,7 @@ def _copy_data(source: int, target: int, size: int) -> None:
             data = data[os.write(target, data) :]
 
 
-def _copy_metadata(source: int, target: int, entry: Entry) -> None:
+def copy_metadata(source: int, target: int, entry: Entry) -> None:
     assert entry.status
     os.fchown(target, entry.status.st_uid, entry.status.st_gid)  # first: it clears setuid
     os.fchmod(target, stat.S_IMODE(entry.status.st_mode))

@@ -50,7 +50,7 @@ def in_memory(pagemap: int, address: int, size: int) -> tuple[Frames, Mask]:
 
 def on_disk(fd: int, offset: int, size: int) -> Frames:
     frames = np.zeros(size // PAGE, np.uint64)
-    for start, block, length, flags in _extents(fd, offset, offset + size):
+    for start, block, length, flags in extents(fd, offset, offset + size):
         first, last = max(start, offset), min(start + length, offset + size)
         pages = slice((first - offset) // PAGE, -((offset - last) // PAGE))
         if flags & ~_PLAIN_EXTENT_FLAGS or (start | block | length) % PAGE:
@@ -73,7 +73,7 @@ def runs(mask: Mask) -> list[tuple[int, int]]:
     return list(zip(edges[::2].tolist(), (edges[1::2] - edges[::2]).tolist(), strict=True))
 
 
-def _extents(fd: int, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def extents(fd: int, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     buffer = bytearray(_FIEMAP_HEAD.size + _EXTENT.size * _EXTENTS_PER_CALL)
     while start < end:
         _FIEMAP_HEAD.pack_into(buffer, 0, start, end - start, 0, 0, _EXTENTS_PER_CALL, 0)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from keiki.engine.container import guest_network, jail, linux
 from keiki.engine.container.cgroups import Cgroup
+from keiki.engine.container.headroom import Headroom
 from keiki.engine.container.id_ranges import RUN_FOLDER, IdRanges
 from keiki.engine.container.jail import Jail
 from keiki.engine.container.layers import Layers
@@ -45,6 +46,7 @@ class Host:
             self.quotas = Quotas.of(self.pool.machines)
             self.cgroup = stack.enter_context(_top_cgroup(data_dir))
             self.watcher = Watcher(self.cgroup, self.pool)
+            self.headroom = Headroom(self.cgroup)
             self._install_runtime()
             self.scratch = self.pool.shared / "scratch"
             """For what no restart needs."""

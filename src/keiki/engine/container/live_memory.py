@@ -13,6 +13,7 @@ import numpy as np
 from keiki.engine.container import criu_images, family_pages, frames, guest_processes, linux
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.guest_processes import GuestProcess
+from keiki.engine.container.headroom import Headroom
 from keiki.engine.container.linux import PAGE
 from keiki.engine.container.regions import Region
 from keiki.engine.container.threads import in_thread
@@ -52,7 +53,8 @@ class MissedAreasError(Exception):
 class LiveMemory:
     """For one capture, over all its tries. It owns each zygote that it makes, until `detach`."""
 
-    def __init__(self, berth: Berth, base: Loaded) -> None:
+    def __init__(self, berth: Berth, base: Loaded, headroom: Headroom) -> None:
+        self._headroom = headroom
         self.loaded = base
         self._base = base
         self._berth = berth
@@ -107,7 +109,8 @@ class LiveMemory:
             self.loaded.zygote.close()
 
     async def _derive(self, steps: bytes, planned: Loaded) -> None:
-        zygote = await self.loaded.zygote.derive(steps)
+        with self._headroom.taking(planned.new_bytes):
+            zygote = await self.loaded.zygote.derive(steps)
         new_bytes = min(self.loaded.new_bytes + planned.new_bytes, planned.shared_bytes)
         self.close()
         self.loaded = Loaded(zygote, planned.regions, planned.shared_bytes, new_bytes)

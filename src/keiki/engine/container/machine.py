@@ -18,8 +18,8 @@ from keiki.engine.container.host import Host
 from keiki.engine.container.limits import Limits
 from keiki.engine.container.manifest import Manifest
 from keiki.engine.container.survivors import Trace
-from keiki.engine.container.threads import to_completion
-from keiki.engine.interface import Usage, Wiring
+from keiki.engine.container.threads import in_thread, to_completion
+from keiki.engine.interface import Footprint, Usage, Wiring
 from keiki.errors import EngineError
 from keiki.guest.protocol import ADDRESS
 
@@ -43,6 +43,7 @@ class ContainerMachine:
         self._lingering: tuple[ContainerCheckpoint, asyncio.TimerHandle] | None = None
         self._capturing = asyncio.Lock()
         self._cause: str | None = None
+        self._doomed = asyncio.Event()
         self._ended = asyncio.Event()
         self._limits = Limits(host, berth, pid, lambda text: self.on_event(text), self.end)
         host.watcher.add(self._limits)
@@ -107,6 +108,19 @@ class ContainerMachine:
         self._running()
         return await self._limits.usage()
 
+    def footprint(self) -> Footprint:
+        self._running()
+        return Footprint(self.berth.cgroup.cpu_seconds(), self.berth.cgroup.memory().private)
+
+    async def hold_still(self) -> None:
+        async with self._capturing:
+            try:
+                with suppress(OSError, EngineError):
+                    await to_completion(in_thread(self.berth.cgroup.freeze))
+                    await self._doomed.wait()
+            finally:
+                self.berth.cgroup.thaw()
+
     async def kill(self) -> None:
         self.end("it was killed")
         await self._ended.wait()
@@ -114,6 +128,7 @@ class ContainerMachine:
     def end(self, cause: str) -> None:
         if not self._ended.is_set():
             self._cause = self._cause or cause
+            self._doomed.set()
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
@@ -195,6 +210,7 @@ class ContainerMachine:
         if not self._cause:
             killed = self.berth.cgroup.oom_kills()
             self._cause = "it ran out of memory" if killed else "its agent exited"
+        self._doomed.set()
         self._ended.set()
 
     async def _clear_when_ended(self) -> None:

@@ -4,14 +4,15 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
+from xxhash import xxh3_64_hexdigest
 
 from keiki.engine.container import linux
 from keiki.engine.container.regions import Region
-from keiki.errors import EngineError, HostError
+from keiki.errors import HostError
 
 FORMAT = 1
-_NAME = "manifest.json"
+_NAME = "manifest"  # a line of JSON, and a line with its checksum
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Manifest:
     memory: Memory | None = None
     ancestors: tuple[str, ...] = ()
     """Nearest first. Only a hint for sharing: a checkpoint is whole without them."""
+    cpu: tuple[str, ...] = ()
+    """The features that its processes may rely on."""
     end_of: str | None = None
     """The machine that was to end in it, so that a pause can be finished after a crash."""
     format: int = FORMAT
@@ -51,8 +54,9 @@ _MANIFEST, _VERSIONED = TypeAdapter(Manifest), TypeAdapter(_Versioned)
 
 def write(folder: Path, manifest: Manifest) -> None:
     """Returns once the manifest and all that was written before it are on the disk."""
+    text = _MANIFEST.dump_json(manifest)
     draft = folder / f"{_NAME}.new"
-    draft.write_bytes(_MANIFEST.dump_json(manifest))
+    draft.write_bytes(b"%b\n%b\n" % (text, _checksum(text)))
     linux.sync_file_system(folder)
     draft.rename(folder / _NAME)
     with linux.opened(folder, os.O_RDONLY) as fd:
@@ -60,16 +64,20 @@ def write(folder: Path, manifest: Manifest) -> None:
 
 
 def read(folder: Path) -> Manifest | None:
-    """None if the checkpoint was never completely stored."""
+    """None if the checkpoint was never completely stored, or its manifest is damaged."""
     try:
-        text = (folder / _NAME).read_bytes()
-        if (version := _VERSIONED.validate_json(text).format) > FORMAT:
-            raise HostError(
-                f"{folder} has format {version}, and this Keiki reads up to {FORMAT}",
-                hint="Run the newer Keiki that wrote it.",
-            )
-        return _MANIFEST.validate_json(text)
+        text, _, checksum = (folder / _NAME).read_bytes().partition(b"\n")
     except FileNotFoundError:
         return None
-    except ValidationError as error:
-        raise EngineError(f"{folder / _NAME} is damaged") from error
+    if checksum.strip() != _checksum(text):
+        return None
+    if (version := _VERSIONED.validate_json(text).format) > FORMAT:
+        raise HostError(
+            f"{folder} has format {version}, and this Keiki reads up to {FORMAT}",
+            hint="Run the newer Keiki that wrote it.",
+        )
+    return _MANIFEST.validate_json(text)
+
+
+def _checksum(text: bytes) -> bytes:
+    return xxh3_64_hexdigest(text).encode()

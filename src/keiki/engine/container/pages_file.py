@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keiki.engine.container import frames, linux
+from keiki.engine.container.headroom import Headroom
 from keiki.engine.container.linux import PAGE
 from keiki.engine.container.regions import Region, inheritance, lay_out
 from keiki.engine.container.threads import in_thread
@@ -68,7 +69,9 @@ def write(own: Resident, parent: Resident | None, require_room: Callable[[int], 
         os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-async def load(own: Stored, base: Zygote, base_pages: Stored | None) -> tuple[Zygote, int]:
+async def load(
+    own: Stored, base: Zygote, base_pages: Stored | None, headroom: Headroom
+) -> tuple[Zygote, int]:
     """A zygote for `own`, forked from one that holds `base_pages`, and the memory that it added."""
     with (
         linux.opened(own.file, os.O_RDONLY) as file,
@@ -85,7 +88,8 @@ async def load(own: Stored, base: Zygote, base_pages: Stored | None) -> tuple[Zy
             return make_plan(own.regions, contents, base.child_arena, inherited)
 
         steps, added = await in_thread(plan)
-        return await base.derive(steps, file), added
+        with headroom.taking(added):
+            return await base.derive(steps, file), added
 
 
 def _transfer(memory: int, address: int, file: int, to: int, size: int, buffer: memoryview) -> None:

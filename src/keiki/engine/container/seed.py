@@ -28,6 +28,10 @@ class Seed:
             path: os.getxattr(fd, _ORIGIN) for path, fd in _open_files(folder, self._root)
         }
 
+    @property
+    def origins(self) -> Collection[bytes]:
+        return self._origins.values()
+
     @classmethod
     def empty(cls, root: Path, to: Path) -> "Seed":
         """It still gives the guest's root folder the owner and mode of `root`."""
@@ -64,8 +68,7 @@ class Seed:
 
 
 def pin(origins: Collection[bytes], pins: Path) -> None:
-    """Link a dead machine's inodes into a layer, emptied, so that their numbers outlive it."""
-    pins.mkdir(0o700, exist_ok=True)
+    """Link inodes that no guest sees any more into `pins`, emptied, to keep their numbers."""
     with linux.opened(pins, FOLDER) as folder:
         for origin in origins:
             if (fd := overlay_index.open_origin(folder, origin, os.O_WRONLY)) is not None:

@@ -5,7 +5,7 @@ The changes, as a layer on top of the last capture, must look exactly like the u
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from keiki.errors import EngineError
 
 MAX_NESTING = 512
 
-_OPAQUE = "trusted.overlay.opaque"
-_REDIRECT = "trusted.overlay.redirect"
+OPAQUE = "trusted.overlay.opaque"
+REDIRECT = "trusted.overlay.redirect"
 # File times can be as coarse as a scheduler tick, so a newer time may hide a later write.
 _SETTLED_AFTER_NS = 50_000_000
 
@@ -45,6 +45,13 @@ def scan(upper: Path, being_written: Collection[str] = ()) -> Scan:
     return result
 
 
+def entries(root: Entry) -> Iterator[Entry]:
+    waiting = [root]
+    while waiting:
+        yield (entry := waiting.pop())
+        waiting += (entry.children or {}).values()
+
+
 def changes(now: Scan, before: Scan) -> Entry | None:
     """What a layer above `before` must hold. Raises RenamedFolderError if none can do."""
     changed: set[int] = set()
@@ -59,7 +66,7 @@ class RenamedFolderError(Exception):
 def _read_folder(fd: int, folder: Entry, result: Scan, settled_before: int, depth: int) -> None:
     if depth > MAX_NESTING:
         raise EngineError(f"The sandbox has folders nested more than {MAX_NESTING} deep")
-    folder.marks = {n: os.getxattr(fd, n) for n in os.listxattr(fd) if n in (_OPAQUE, _REDIRECT)}
+    folder.marks = {n: os.getxattr(fd, n) for n in os.listxattr(fd) if n in (OPAQUE, REDIRECT)}
     folder.children = {}
     with os.scandir(fd) as listing:
         found = list(listing)
@@ -98,12 +105,12 @@ def _select(now: Entry, before: Entry | None, changed: set[int]) -> Entry | None
     if now.children is None:
         return now if now.status.st_ino in changed else None
     earlier = _carried_on(now, before)
-    if earlier is None and _REDIRECT in now.marks:
+    if earlier is None and REDIRECT in now.marks:
         raise RenamedFolderError
     children = {name: Entry(None) for name in earlier or () if name not in now.children}
     for name, child in now.children.items():
         if selected := _select(child, earlier.get(name) if earlier else None, changed):
             children[name] = selected
     if earlier is None:
-        return Entry(now.status, children, {_OPAQUE: b"y"} if before else now.marks)
+        return Entry(now.status, children, {OPAQUE: b"y"} if before else now.marks)
     return Entry(now.status, children) if children or now.status.st_ino in changed else None

@@ -162,6 +162,9 @@ static int become_worker(const struct request *request, const int *fds, int coun
     ledger->pid = getpid();
     if (count < 3 || setns(fds[2], 0)) return 0;
     if (request->kind == RESTORE) {
+        /* Zygotes are spared by the OOM killer, as the daemon is. Root's write also sets the floor. */
+        int score = open("/proc/self/oom_score_adj", O_WRONLY);
+        if (score < 0 || write(score, "0", 1) != 1) return 0;
         for (int i = 3; i < count; i++)
             if (write(fds[i], "0", 1) != 1) return 0;
         if (unshare(CLONE_NEWCGROUP | CLONE_NEWUTS)) return 0;
