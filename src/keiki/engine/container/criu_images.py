@@ -14,18 +14,18 @@ from keiki.engine.container.regions import Region
 LOCK_WITH_NFTABLES, LOCK_NOTHING = 2, 3
 
 _MAP_PRIVATE, _MAP_ANONYMOUS, _MAP_NORESERVE = 0x2, 0x20, 0x4000
-_REGULAR, _HEAP, _ANON_PRIVATE = 1, 1 << 5, 1 << 9
+_REGULAR, _HEAP, _FILE_PRIVATE, _ANON_PRIVATE = 1, 1 << 5, 1 << 6, 1 << 9
 _PAGES_PRESENT = 1 << 2
 
 
 def plain_mappings(images: Path) -> set[tuple[int, int, int]]:
-    """The pid, start and size of each private anonymous mapping with no flag that sets it apart."""
+    """The pid, start and size of each private mapping with no flag that sets it apart."""
     return {
         (pid, vma.start, vma.end - vma.start)
         for pid in _pids(images)
         for vma in read_image(images / f"mm-{pid}.img", "Mm")[1][0].vmas
-        if vma.status & ~_HEAP == _REGULAR | _ANON_PRIVATE
-        and vma.flags & ~_MAP_NORESERVE == _MAP_PRIVATE | _MAP_ANONYMOUS
+        if vma.status & ~_HEAP in (_REGULAR | _ANON_PRIVATE, _REGULAR | _FILE_PRIVATE)
+        and vma.flags & ~(_MAP_NORESERVE | _MAP_ANONYMOUS) == _MAP_PRIVATE
     }
 
 
@@ -40,8 +40,9 @@ def hand_over(images: Path, regions: Sequence[Region]) -> None:
     for pid, indexes in by_pid.items():
         magic, (mm,) = read_image(images / f"mm-{pid}.img", "Mm")
         for vma in mm.vmas:
-            if vma.start in indexes and vma.status & _ANON_PRIVATE:
+            if vma.start in indexes and vma.status & (_ANON_PRIVATE | _FILE_PRIVATE):
                 index = indexes[vma.start]
+                vma.status = vma.status & ~_FILE_PRIVATE | _ANON_PRIVATE
                 vma.flags &= ~_MAP_ANONYMOUS
                 vma.pgoff = index * PAGE
                 vma.shmid = 1 << 40 | index  # unique, or CRIU would use the parent task's mapping

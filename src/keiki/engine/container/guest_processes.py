@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from keiki.engine.container import linux
 from keiki.engine.container.regions import Region
@@ -34,15 +35,34 @@ class GuestProcess:
 
     def anonymous_areas(self) -> Iterator[Region]:
         """The private anonymous mappings that can be read."""
-        premap_offset, has_code = 0, False
-        for start, end, readable, executable, inode, name in _PRIVATE.findall(self.maps):
-            size = int(end, 16) - int(start, 16)
+        has_code = False
+        for region, readable, executable, inode, name in self._private_mappings:
             # For a moment, CRIU puts an instruction of its own into the first code it finds.
             first_code, has_code = executable == "x" and not has_code, has_code or executable == "x"
             anonymous = inode == "0" and _ANONYMOUS_NAMES.fullmatch(name)
             if anonymous and readable == "r" and not first_code:
-                yield Region(self.pid, int(start, 16), size, premap_offset)
+                yield region
+
+    def program_data(self) -> Iterator[Region]:
+        """The other private mappings of the files that it runs code from, and a JVM's classes."""
+        programs = {inode for _, _, x, inode, _ in self._private_mappings if x == "x"} - {"0"}
+        for region, readable, executable, inode, name in self._private_mappings:
+            if (
+                (inode in programs or name.endswith(".jsa"))
+                and readable == "r"
+                and executable != "x"
+            ):
+                yield region
+
+    @cached_property
+    def _private_mappings(self) -> list[tuple[Region, str, str, str, str]]:
+        found, premap_offset = [], 0
+        for start, end, readable, executable, inode, name in _PRIVATE.findall(self.maps):
+            size = int(end, 16) - int(start, 16)
+            region = Region(self.pid, int(start, 16), size, premap_offset)
+            found.append((region, readable, executable, inode, name))
             premap_offset += size
+        return found
 
     def shared_files(self) -> list[str]:
         return _SHARED_FILE.findall(self.maps)

@@ -26,6 +26,9 @@ Area = tuple[int, int, int]
 
 _LARGE = 256 << 10
 _MIN_REGION_PAGES = 4
+# A program's data is shared once this part of it is written. In copies it is anonymous memory,
+# since the kernel cannot share the written pages of a file's mapping in any other way.
+_MIN_WRITTEN_DATA = 0.25
 # A zygote has two mappings a region, under the kernel's default limit of 65,530.
 _MAX_REGIONS = 16_000
 # Planning takes 8 bytes for each page of address space, used or not.
@@ -73,6 +76,7 @@ class LiveMemory:
     def start_copy(self, processes: Sequence[GuestProcess]) -> list[Area]:
         """Copy the frozen guest while CRIU dumps it. Returns the areas that CRIU can leave out."""
         chosen = self._choose(processes)
+        data = {region for process in processes for region in process.program_data()}
 
         def plan() -> tuple[bytes, Loaded]:
             return self._plan(*self._read(chosen, processes), processes, running=False)
@@ -82,7 +86,8 @@ class LiveMemory:
 
         self._copying = asyncio.create_task(copy())
         host_pids = {process.pid: process.host_pid for process in processes}
-        self._skipped = sorted((r for r in chosen if r.size >= _LARGE), key=_size)[-MAX_SKIPS:]
+        large = (region for region in chosen if region.size >= _LARGE and region not in data)
+        self._skipped = sorted(large, key=_size)[-MAX_SKIPS:]
         return [(host_pids[r.pid], r.start, r.start + r.size) for r in self._skipped]
 
     async def finish_copy(self, images: Path) -> None:
@@ -152,7 +157,7 @@ class LiveMemory:
         suitable = (
             region
             for process in processes
-            for region in process.anonymous_areas()
+            for region in (*process.anonymous_areas(), *process.program_data())
             if region.size >= _MIN_REGION_PAGES * PAGE
             and (region.pid, region.start, region.size) not in self._berth.unsuitable_areas
         )
@@ -172,13 +177,18 @@ class LiveMemory:
         regions, contents = [], []
         for pid, group in groupby(chosen, lambda region: region.pid):
             host_pid, trackable = by_pid[pid].host_pid, "/[aio]" not in by_pid[pid].maps
+            data = set(by_pid[pid].program_data())
             with _pagemap(host_pid) as pagemap:
                 for region in group:
                     place = pagemap, region.start, region.size
                     found, exclusive = frames.in_memory(*place)
-                    large, unwritten = region.size >= _LARGE, None
-                    if np.count_nonzero(found) < (1 if large else _MIN_REGION_PAGES):
+                    large, unwritten = region.size >= _LARGE and region not in data, None
+                    if (count := np.count_nonzero(found)) < (1 if large else _MIN_REGION_PAGES):
                         continue
+                    if region in data:
+                        if count < len(found) * _MIN_WRITTEN_DATA:
+                            continue
+                        found[found == frames.ABSENT] = frames.UNKNOWN  # the file's, not zeros
                     if large and trackable:
                         unwritten = self._tracker.unwritten(host_pid, *place) if tracked else None
                         self._tracker.protect(host_pid, *place)
