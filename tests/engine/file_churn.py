@@ -113,6 +113,6 @@ for line in sys.stdin:
             held.clear(), mappings.clear()
         case ["describe"]:
             answer = describe()
-        case ["times"]:
-            answer = {path: status.st_mtime_ns for path, status in walk()}
+        case ["times", which]:
+            answer = {p: s.st_mtime_ns for p, s in walk() if which == "all" or not os.path.isdir(p)}
     print(json.dumps(answer), flush=True)

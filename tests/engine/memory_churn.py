@@ -14,20 +14,28 @@ libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
 libc.mremap.argtypes = [c_void_p, c_size_t, c_size_t, c_int]
 libc.madvise.argtypes = libc.mprotect.argtypes = [c_void_p, c_size_t, c_int]
 libc.munmap.argtypes = [c_void_p, c_size_t]
-areas, children = [], {}
+areas = []
+processes = {str(os.getpid()): areas}
 
 
 def write(draw, at, size):
     libc.mprotect(at, size, 3)
-    ctypes.memmove(at, draw.randbytes(size), size)
+    ctypes.memmove(at, (draw.randbytes(4099) * (size // 4099 + 1)), size)
+
+
+def add_area(draw, pages=600, *, filled=True):
+    size = pages * PAGE
+    areas.append((at := libc.mmap(None, size + PAGE, 3, 0x22, -1, 0), size))
+    libc.munmap(at + size, PAGE)  # the gap keeps it from merging with the last one
+    libc.madvise(at, size, draw.choice([0, 14]))  # huge pages
+    if filled:
+        write(draw, at, size)
 
 
 def change(draw):
     if len(areas) < 4:
-        size = draw.choice([1, 5, 70, 600, 1500]) * PAGE
-        areas.append((at := libc.mmap(None, size, 3, 0x22, -1, 0), size))
-        libc.madvise(at, size, draw.choice([0, 14]))  # huge pages
-        return write(draw, at, size) if draw.random() < 0.7 else None
+        add_area(draw, draw.choice([1, 5, 70, 200, 1100]), filled=draw.random() < 0.7)
+        return
     start, size = area = draw.choice(areas)
     offset = draw.randrange(0, size, PAGE)
     at, part = start + offset, min(size - offset, draw.choice([1, 1, 3, 40, 1000]) * PAGE)
@@ -55,19 +63,25 @@ def change(draw):
             libc.mprotect(start, size, 3)
             if (moved := libc.mremap(start, size, size + part, 1)) != c_void_p(-1).value:
                 areas[areas.index(area)] = moved, size + part
-        case 11 if len(children) < 2:
-            waiting, ready = os.pipe()
-            if not (pid := os.fork()):
-                write(draw, at, part)
-                os.write(ready, b".")
-                libc.pause()
-            os.read(waiting, 1)
-            children[pid] = list(areas)
+        case 11 if len(processes) < 4:
+            add_child(draw)
+
+
+def add_child(draw):
+    """It makes a few changes of its own, which may be more children, and then waits."""
+    waiting, ready = os.pipe()
+    if not os.fork():
+        processes[str(os.getpid())] = areas
+        for _ in range(draw.randrange(5)):
+            change(draw)
+        os.write(ready, json.dumps(processes).encode())
+        libc.pause()
+    processes.update(json.loads(os.read(waiting, 65536)) | {str(os.getpid()): areas})
 
 
 for line in sys.stdin:
-    seed, count = line.split()
+    action, seed, count = line.split()
     draw = random.Random(seed)
     for _ in range(int(count)):
-        change(draw)
-    print(json.dumps({**children, os.getpid(): areas}), flush=True)
+        globals()[action](draw)
+    print(json.dumps(processes), flush=True)

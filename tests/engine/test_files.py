@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 CHURN = Path(__file__).with_name("file_churn.py")
-HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(3, 40)]
+HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(2, 40)]
 
 
 def model(folder, lines):
@@ -20,7 +20,7 @@ def model(folder, lines):
     return json.loads(said.splitlines()[-1])
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *HEAVY_SEEDS])
+@pytest.mark.parametrize("seed", [0, 1, *HEAVY_SEEDS])
 async def test_random_changes_across_captures(bench, tmp_path, seed):
     draw = random.Random(seed)
     template = [f"change {seed} 150", "close"]
@@ -33,8 +33,10 @@ async def test_random_changes_across_captures(bench, tmp_path, seed):
         box = draw.choice(family[-2:])
         box.told.append(f"change {seed}.{step} {draw.choice([1, 5, 40])}")
         await box.ask(box.told[-1])
-        times = await box.ask("times")
         memory = draw.random() < 0.8
+        # To carry a deleted file that is still open, CRIU briefly gives it a name in its folder.
+        asking = "times files" if memory else "times all"
+        times = await box.ask(asking)
         checkpoint = await box.capture(memory=memory)
         copy = await bench.start(checkpoint, box)
         checkpoint.release()
@@ -43,7 +45,7 @@ async def test_random_changes_across_captures(bench, tmp_path, seed):
             await copy.serve_bare(CHURN, "/work")
         expected = model(tmp_path / str(step), copy.told)
         assert await copy.ask("describe") == expected, step
-        assert await copy.ask("times") == times, step
+        assert await copy.ask(asking) == times, step
         assert (await box.ask("describe")).items() >= expected.items(), step
         family.append(copy)
         if draw.random() < 0.7:

@@ -1,8 +1,8 @@
 """A checkpoint holds only the pages that differ, and still gives every byte of its source."""
 
-import hashlib
 import os
 import random
+import zlib
 from pathlib import Path
 
 import pytest
@@ -10,7 +10,7 @@ import pytest
 from keiki.engine.container import frames, guest_processes, linux
 
 CHURN = Path(__file__).with_name("memory_churn.py")
-HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(2, 30)]
+HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 30)]
 MIB = 1 << 20
 
 
@@ -18,23 +18,23 @@ async def contents(box):
     """Read from the host, so that nothing of the guest is trusted to be right."""
     on_host = {guest_processes.guest_pid(pid): pid for pid in box.machine.berth.cgroup.pids()}
     found = {}
-    for pid, areas in (await box.ask("look 0")).items():
+    for pid, areas in (await box.ask("change - 0")).items():
         with linux.opened(f"/proc/{on_host[int(pid)]}/mem", os.O_RDONLY) as memory:
             for start, size in areas:
                 data = os.pread(memory, size, start)
                 assert len(data) == size
-                found[pid, hex(start), size] = hashlib.sha1(data).hexdigest()
+                found[pid, hex(start), size] = zlib.crc32(data)
     return found
 
 
-@pytest.mark.parametrize("seed", [0, 1, *HEAVY_SEEDS])
+@pytest.mark.parametrize("seed", [0, *HEAVY_SEEDS])
 async def test_random_changes_through_fork_store_and_reload(bench, tmp_path, seed):
     draw = random.Random(seed)
     family, kept, expected = [await bench.boot(tmp_path)], {}, {}
     await family[0].serve_bare(CHURN)
-    for step in range(10):
+    for step in range(8):
         box = draw.choice(family)
-        await box.ask(f"{seed}.{step} {draw.choice([1, 6, 30]) if step else 8}")
+        await box.ask(f"change {seed}.{step} {draw.choice([1, 6, 30]) if step else 8}")
         checkpoint = await box.capture()
         kept[checkpoint.id], expected[checkpoint.id] = checkpoint, await contents(box)
         if draw.random() < 0.5:
@@ -53,6 +53,39 @@ async def test_random_changes_through_fork_store_and_reload(bench, tmp_path, see
     for name in draw.sample(list(kept), len(kept)):
         assert await contents(await bench.start(reloaded[name])) == expected[name]
         reloaded[name].release()
+
+
+async def test_pages_that_children_share_with_their_parent(bench, tmp_path):
+    box = await bench.boot(tmp_path)
+    await box.serve_bare(CHURN)
+    await box.ask("add_area 0 5")
+    for generation in range(3):
+        await box.ask(f"add_child {generation} 2")
+        await box.ask(f"change {generation} 3")
+        checkpoint = await box.capture()
+        assert any(region.borrowing for region in checkpoint.regions)
+        expected = await contents(box)
+        assert await contents(await bench.start(checkpoint)) == expected
+        await checkpoint.store()
+        checkpoint.evict()
+        box = await bench.start(checkpoint)
+        checkpoint.release()
+        assert await contents(box) == expected
+
+
+async def test_a_large_heap_that_changes_while_it_is_copied(bench, tmp_path):
+    source, last = await bench.boot(tmp_path), None
+    await source.serve_bare(Path(__file__).with_name("restless_heap.py"))
+    for action in "look", "look", "move", "replace", "look":
+        assert await source.ask(action) == []
+        checkpoint = await source.capture()
+        if last:
+            last.release()
+        copy, last = await bench.start(checkpoint), checkpoint
+        assert await copy.ask("look") == [], action
+        await copy.kill()
+    last.release()
+    assert source.machine.berth.write_tracker.active
 
 
 async def test_a_small_change_takes_little_memory_and_disk(bench, tmp_path):

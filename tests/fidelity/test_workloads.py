@@ -9,7 +9,8 @@ heavy = pytest.mark.heavy
 
 
 async def require_sharing(source, program, record):
-    total, own = sharing.measure(*await source.fork(2), program)
+    copy, sibling = await source.fork(2)
+    total, own = sharing.measure(copy, sibling, program)
     fraction = 1 - own.total() / total.total()
     parts = ", ".join(f"{kind} {own[kind] / 256:.1f} of {total[kind] / 256:.1f}" for kind in total)
     record(f"{program}: {fraction:.1%} shared. Copied, in MiB: {parts}")
