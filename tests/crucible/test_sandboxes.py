@@ -65,7 +65,6 @@ def test_a_lifetime_ends_it(crucible):
         ({"volumes": [{"name": "data", "path": "mnt"}]}, 400, "volumes.0.path"),
         ({"service": {"cmd": []}}, 400, "service.cmd"),
         ({"env": {"A": "1"}}, 400, "service"),
-        ({"network": {"enabled": True, "allowlist": ["a.example"]}}, 501, "networking"),
         ({"image": {"oci": "Alpine"}}, 400, "not an image"),
         ({"publish_all": True}, 400, "publish_all"),
         ({"volumes": [{"name": "data", "path": "/mnt"}]}, 501, "volumes"),

@@ -205,11 +205,9 @@ def test_one_idempotency_key_makes_one_sandbox(server):
 @pytest.mark.parametrize(
     ("method", "path", "body"),
     [
-        ("POST", "/v2/sandboxes", {"network": {"allowOut": ["a.example"]}}),
-        ("POST", "/v2/sandboxes", {"network": {"allowPublicTraffic": False}}),
+        ("POST", "/v2/sandboxes", {"network": {"egressProxy": {"address": "a.example:1080"}}}),
         ("POST", "/v2/sandboxes", {"volumeMounts": [{"name": "a", "path": "/a"}]}),
         ("POST", "/sandboxes", {"iam": {"tokens": {"aws": {}}}}),
-        ("PUT", "/sandboxes/abc/network", {}),
         ("GET", "/volumes", {}),
         ("DELETE", "/secrets/a", {}),
     ],
@@ -221,7 +219,7 @@ def test_missing_features_say_so(server, method, path, body):
 
 def test_traffic_for_a_guests_port_does_not_reach_the_api(server):
     for headers in ({"E2b-Sandbox-Port": "8000"}, {"Host": "8000-abcdefghijklm.localhost"}):
-        refusal(server.api.get("/v2/sandboxes", headers=headers), 501)
+        refusal(server.api.get("/v2/sandboxes", headers=headers), 502)
 
 
 def test_bad_requests_name_their_cause(server):

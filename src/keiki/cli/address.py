@@ -18,14 +18,17 @@ class Address:
     e2b_url: str
     crucible_url: str
     domain: str
+    authority_file: str | None = None
 
     def environment(self, key: str) -> dict[str, str]:
         """What points E2B's and crucible's clients here."""
+        # With TLS the SDK needs only the domain. Without, a volume URL left unset would have it
+        # send this key to E2B's own service.
+        urls = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
+        trust = ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS")
         return {
-            "E2B_API_URL": self.e2b_url,
-            "E2B_SANDBOX_URL": self.e2b_url,
-            # Left unset, it would have the SDK send this key to E2B's own service.
-            "E2B_VOLUME_API_URL": self.e2b_url,
+            **dict.fromkeys(() if self.e2b_url.startswith("https:") else urls, self.e2b_url),
+            **(dict.fromkeys(trust, self.authority_file) if self.authority_file else {}),
             "E2B_DOMAIN": self.domain,
             "E2B_API_KEY": key,
             "CRUCIBLE_ADDR": self.crucible_url,

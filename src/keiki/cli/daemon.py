@@ -20,6 +20,7 @@ from keiki.api import crucible, e2b
 from keiki.api.common import Runner
 from keiki.cli.address import Address, announce
 from keiki.cli.setup import prepare_aloud
+from keiki.cli.tls import Site
 from keiki.core import BaseRoot, Core, Settings
 from keiki.engine.container.engine import ContainerEngine, isolate_mounts
 from keiki.images import Images
@@ -56,17 +57,20 @@ def open_core(
 
 
 def run(
-    data_dir: Path, settings: Settings, e2b_socket: socket.socket, crucible_socket: socket.socket
+    data_dir: Path,
+    settings: Settings,
+    site: Site,
+    e2b_socket: socket.socket,
+    crucible_socket: socket.socket,
 ) -> None:
     images = prepare_process()
-    domain = f"localhost:{e2b_socket.getsockname()[1]}"
-    address = Address(_url(e2b_socket), _url(crucible_socket), domain)
+    address = _address(site, e2b_socket, crucible_socket)
 
     async def serve() -> None:
         async with (
             open_core(data_dir, settings, images) as core,
-            _serving(e2b.make_app(core), e2b_socket),
-            _serving(crucible.make_app(core), crucible_socket),
+            _serving(e2b.make_app(core), e2b_socket, site),
+            _serving(crucible.make_app(core), crucible_socket, site),
         ):
             gc.freeze()  # Full collections need not walk the modules loaded so far.
             with announce(data_dir, address):
@@ -95,14 +99,24 @@ async def _until_signalled(work: Coroutine[None, None, None]) -> None:
 
 
 @asynccontextmanager
-async def _serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+async def _serving(
+    app: web.Application, listener: socket.socket, site: Site
+) -> AsyncIterator[None]:
     runner = Runner(app, shutdown_timeout=DRAIN_SECONDS)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=site.context).start()
         yield
     finally:
         await runner.cleanup()
+
+
+def _address(site: Site, e2b_socket: socket.socket, crucible_socket: socket.socket) -> Address:
+    domain = site.domain(e2b_socket.getsockname()[1])
+    if site.context is None:
+        return Address(_url(e2b_socket), _url(crucible_socket), domain)
+    crucible_url = f"https://api.{site.name}:{crucible_socket.getsockname()[1]}"
+    return Address(f"https://api.{domain}", crucible_url, domain, site.authority_file)
 
 
 def _url(listener: socket.socket) -> str:

@@ -25,6 +25,12 @@ def serve(
     no_auth: Annotated[bool, Parameter(negative=())] = False,
     allow_private: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     on_stop: Literal["keep", "pause", "kill"] = "keep",
+    trust_host_cas: Annotated[bool, Parameter(negative=())] = False,
+    domain: str | None = None,
+    tls: Annotated[bool, Parameter(negative=())] = False,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+    allow_plaintext: Annotated[bool, Parameter(negative=())] = False,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
 ) -> None:
     """Run the server until SIGTERM or SIGINT, running `keiki setup` first if it is needed.
@@ -47,6 +53,18 @@ def serve(
         A private host, address or range to open to sandboxes, such as a mirror. Repeat it for more.
     on_stop
         What becomes of running sandboxes when the server stops. The next one adopts those kept.
+    trust_host_cas
+        Make sandboxes trust the certificate authorities that this host does.
+    domain
+        The name below which clients find the API and sandboxes' ports.
+    tls
+        Serve TLS with a certificate from a local authority.
+    tls_cert
+        Serve TLS with this PEM chain, a wildcard for the domain.
+    tls_key
+        That certificate's PEM key, unless the same file holds it.
+    allow_plaintext
+        Listen beyond loopback without TLS, as behind a proxy that adds it.
     log_level
         The least severe messages to write to standard error.
     """
@@ -57,6 +75,11 @@ def serve(
             f"--no-auth would let anyone who can reach {host} run code here.",
             hint="Leave out --no-auth, or use --host 127.0.0.1.",
         )
+    if not (tls or tls_cert or allow_plaintext or ipaddress.ip_address(ip).is_loopback):
+        raise InvalidError(
+            f"Without TLS, keys sent to {host} would cross the network in the clear.",
+            hint="Add --tls or --tls-cert, or --allow-plaintext if the network is private.",
+        )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("keiki").setLevel(log_level.upper())
 
@@ -66,6 +89,7 @@ def serve(
         _listen(family, ip, crucible_port, "--crucible-port") as crucible,
     ):
         from keiki.cli import daemon
+        from keiki.cli.tls import host_certificates, make_site
         from keiki.core import Settings
         from keiki.network import Perimeter
 
@@ -75,8 +99,11 @@ def serve(
             no_auth=no_auth,
             publish_host=ip,
             perimeter=Perimeter(allow_private),
+            trusted_certificates=host_certificates() if trust_host_cas else "",
         )
-        daemon.run(_make_folder(data_dir), settings, e2b, crucible)
+        data_dir = _make_folder(data_dir)
+        site = make_site(data_dir, domain, tls, tls_cert, tls_key)
+        daemon.run(data_dir, settings, site, e2b, crucible)
 
 
 def _resolve(host: str) -> tuple[socket.AddressFamily, str]:

@@ -21,7 +21,7 @@ from keiki.core.events.event import Kind
 from keiki.core.events.log import EventLog
 from keiki.core.gate import Gate
 from keiki.core.idempotency import Idempotency
-from keiki.core.ids import new_token
+from keiki.core.ids import new_token, same_secret
 from keiki.core.instance import Instance
 from keiki.core.journal import Journal
 from keiki.core.paging import page_of
@@ -46,8 +46,18 @@ from keiki.core.tasks import Tasks
 from keiki.core.templates import Library, Shelf, Workshop
 from keiki.core.vault import Vault
 from keiki.engine.interface import Engine
-from keiki.errors import ConflictError, InvalidError, KeikiError, UnauthenticatedError
-from keiki.network import PortMapping
+from keiki.errors import (
+    ConflictError,
+    ForbiddenError,
+    InvalidError,
+    KeikiError,
+    UnauthenticatedError,
+)
+from keiki.network import Network, PortMapping
+from keiki.network.egress import Egress
+from keiki.network.guest import OpenSocket
+from keiki.network.link import Link
+from keiki.network.policy import checked_network
 from keiki.store import AccessTables, Database, StateTables
 from keiki.store.templates import TemplateTable
 
@@ -61,6 +71,7 @@ class Core:
     def __init__(
         self,
         engine: Engine,
+        egress: Egress,
         settings: Settings,
         access: Access,
         journal: Journal,
@@ -69,11 +80,14 @@ class Core:
     ) -> None:
         """Use `open`."""
         self.settings = settings
+        self.egress = egress
         self.events, self.webhooks = events, events.webhooks
         self._journal = journal
         self._gate = Gate(access, no_auth=settings.no_auth)
         self._admission = Admission(settings.max_sandboxes, self._resident_mib)
-        self._supervisor = Supervisor(engine, settings, self._admission, journal, tasks, events)
+        self._supervisor = Supervisor(
+            engine, egress, settings, self._admission, journal, tasks, events
+        )
         self._starter = starter.Starter(self._supervisor, self._admission, journal)
         self._snapshots = Snapshots(journal, tasks)
         self._idempotency = Idempotency()
@@ -98,7 +112,8 @@ class Core:
             vault = Vault(data_dir / "secrets.key")
             events = EventLog(database, vault, settings, tasks)
             stack.push_async_callback(events.close)
-            core = cls(engine, settings, access, journal, tasks, events)
+            egress = await stack.enter_async_context(Egress.open(settings.perimeter))
+            core = cls(engine, egress, settings, access, journal, tasks, events)
             shelf = stack.enter_context(closing(Shelf(TemplateTable(database))))
             reloaded = startup.reloaded(
                 engine, tables, journal, core._supervisor, core._snapshots, shelf.layers
@@ -106,7 +121,7 @@ class Core:
             shelf.restock(await stack.enter_async_context(reloaded))
             stack.push_async_callback(tasks.drain)
             stack.push_async_callback(core._supervisor.close)
-            await startup.ensure_base(engine, base, core._snapshots)
+            await startup.ensure_base(engine, base, core._snapshots, settings.trusted_certificates)
             workshop = Workshop(core._supervisor, core._admission)
             core.library = Library(
                 engine, shelf, core._snapshots, workshop, data_dir, settings.perimeter.dial
@@ -151,6 +166,23 @@ class Core:
             raise UnauthenticatedError("access token is missing or not valid")
         caller = self._gate.holder(key_id)
         return caller, *await self.agent(caller, sandbox_id, operation)
+
+    async def enter_ports(
+        self, sandbox_id: str, traffic_token: str | None
+    ) -> tuple[Sandbox, Link, OpenSocket]:
+        """Let in traffic for a guest's own servers, waking a sandbox that has auto-resume.
+
+        Raises SandboxNotFoundError, StateError (paused) or ForbiddenError.
+        """
+        instance = self._supervisor.reach(sandbox_id)
+        sandbox = instance.sandbox
+        known = traffic_token and same_secret(traffic_token, sandbox.traffic_token)
+        if not (sandbox.network.ingress.public or known):
+            raise ForbiddenError("the sandbox's traffic access token is missing or not valid")
+        wakes = instance.state is not State.RUNNING and sandbox.lifecycle.auto_resume
+        await self._awake(instance, self._gate.holder(sandbox.key_id) if wakes else None)
+        assert instance.link
+        return sandbox, instance.link, instance.open_socket
 
     def find_token(
         self, matches: Callable[[str], bool], sandbox_id: str | None = None
@@ -305,6 +337,16 @@ class Core:
             caller.require(Operation.DELETE)
         self._supervisor.expire_at(instance, when)
         self.events.timeout_changed(instance.sandbox)
+
+    async def set_network(self, caller: Principal, sandbox_id: str, network: Network) -> None:
+        """Replace its egress policy, and cut what that forbids. Raises StateError if paused."""
+        instance = self._instance(caller, sandbox_id, Operation.CREATE)
+        sandbox = instance.sandbox
+        network = caller.settle_network(checked_network(network))
+        network = replace(network, ingress=sandbox.network.ingress)
+        caller.require_sandbox(sandbox.root_template, sandbox.resources, network)
+        await instance.settle()
+        await asyncio.shield(self._supervisor.set_network(instance, network))
 
     async def set_paused_retention(
         self, caller: Principal, sandbox_id: str, seconds: float | None

@@ -4,7 +4,7 @@ import asyncio
 
 from keiki.core import metrics
 from keiki.core.agent import Agent, AgentError, AgentTimeoutError, Identity, Observer
-from keiki.engine.interface import Checkpoint, Engine, Machine, Resources
+from keiki.engine.interface import Checkpoint, Engine, Machine, Resources, Wiring
 from keiki.errors import KeikiError
 
 _READY_SECONDS = 60
@@ -16,10 +16,11 @@ async def start_guest(
     resources: Resources,
     identity: Identity,
     observer: Observer | None = None,
+    wiring: Wiring | None = None,
 ) -> tuple[Machine, Agent]:
     """The one path of create, fork and resume. It gives a ready guest or leaves nothing."""
     with metrics.measured("start"):
-        machine = await engine.start(checkpoint, resources)
+        machine = await engine.start(checkpoint, resources, wiring)
         agent = Agent(machine.connect_agent, observer)
         try:
             machine.set_hostname(identity.hostname)

@@ -19,6 +19,7 @@ from keiki.core.states import TRANSITIONS, Event, State
 from keiki.engine.interface import Machine
 from keiki.errors import KeikiError
 from keiki.network import PublishedPorts
+from keiki.network.link import Link
 
 _REFUSED = {Event.PAUSE: "paused", Event.RESUME: "resumed"}
 
@@ -32,6 +33,7 @@ class Instance:
         self.saved: Held | None = None
         """What a pause kept."""
         self.ports: PublishedPorts | None = None
+        self.link: Link | None = None
         self.lock = asyncio.Lock()
         """Held to capture the machine, or to replace it."""
         self.queued_captures: dict[bool, list[asyncio.Future[Held]]] = {}

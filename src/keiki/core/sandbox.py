@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from keiki.core.ids import new_token
 from keiki.core.records import DEFAULT_USER, Lifecycle, Network
 from keiki.core.states import State
 from keiki.engine.interface import Resources
@@ -54,6 +55,8 @@ class Sandbox:
     """Access tokens by key ID."""
     trace: str = field(default="", repr=False)
     """How the engine finds its latest machine after a restart."""
+    traffic_token: str = field(default_factory=new_token, repr=False)
+    """What its ports ask for, unless they are public."""
     cause: str | None = None
     """Why it ended, from the moment that its kill begins."""
 

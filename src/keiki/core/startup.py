@@ -137,7 +137,9 @@ class _Reloader:
         return None
 
 
-async def ensure_base(engine: Engine, root: BaseRoot, snapshots: Snapshots) -> None:
+async def ensure_base(
+    engine: Engine, root: BaseRoot, snapshots: Snapshots, certificates: str
+) -> None:
     built_from = f"{root.digest} {engine.boot_version}"
     current = snapshots.template(BASE)
     if current and current.built_from == built_from:
@@ -146,7 +148,9 @@ async def ensure_base(engine: Engine, root: BaseRoot, snapshots: Snapshots) -> N
         except EngineError as error:
             logger.warning("The base template cannot be used: %s", error)
     logger.info("Building the base template")
-    identity = Identity(sandbox_id=BASE, hostname=BASE, fork_id=BASE, user=DEFAULT_USER)
+    identity = Identity(
+        sandbox_id=BASE, hostname=BASE, fork_id=BASE, user=DEFAULT_USER, certificates=certificates
+    )
     stopped = AgentError("The template's machine has stopped")
     with Held(await engine.import_root(root.path)) as files:
         guest = await start_guest(engine, files, BASE_RESOURCES, identity)

@@ -8,10 +8,11 @@ import asyncio
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from keiki.core import metrics
 from keiki.core.admission import Admission
-from keiki.core.agent import Agent, AgentError
+from keiki.core.agent import Agent, AgentError, Identity
 from keiki.core.errors import SandboxNotFoundError, StateError
 from keiki.core.events.event import Kind
 from keiki.core.events.log import EventLog
@@ -21,6 +22,7 @@ from keiki.core.history import History, Log
 from keiki.core.instance import Instance
 from keiki.core.journal import Journal
 from keiki.core.policy import Team
+from keiki.core.records import Network
 from keiki.core.sandbox import Sandbox
 from keiki.core.settings import Settings
 from keiki.core.states import Event, State
@@ -28,6 +30,8 @@ from keiki.core.tasks import Tasks
 from keiki.engine.interface import Checkpoint, Engine, Machine
 from keiki.errors import KeikiError
 from keiki.network import PublishedPorts
+from keiki.network.egress import Egress
+from keiki.network.link import Link
 
 AUTO_PAUSE_ATTEMPTS = 3
 AUTO_PAUSE_RETRY_SECONDS = 20
@@ -38,6 +42,7 @@ class Supervisor:
     def __init__(
         self,
         engine: Engine,
+        egress: Egress,
         settings: Settings,
         admission: Admission,
         journal: Journal,
@@ -45,6 +50,7 @@ class Supervisor:
         events: EventLog,
     ) -> None:
         self._engine = engine
+        self._egress = egress
         self._settings = settings
         self._admission = admission
         self._journal = journal
@@ -93,18 +99,25 @@ class Supervisor:
                 sandbox.published, self._settings.publish_host, instance.open_socket
             )
         instance.samples.restart()
-        machine, _ = instance.guest = await start_guest(
-            self._engine, checkpoint, sandbox.resources, instance.identity(), instance.log
-        )
+        link = instance.link = self._egress.link(sandbox.id, sandbox.network, instance.log.event)
+        identity = self._identity(instance)
+        try:
+            machine, _ = instance.guest = await start_guest(
+                self._engine, checkpoint, sandbox.resources, identity, instance.log, link.wire
+            )
+        except BaseException:
+            link.close()
+            raise
         sandbox.trace = machine.trace
-        self._start_watching(instance, machine)
+        self._start_watching(instance, machine, link)
 
     def adopt(self, instance: Instance, machine: Machine) -> None:
         """Take back a sandbox that an earlier daemon left running."""
         sandbox, agent = instance.sandbox, Agent(machine.connect_agent, instance.log)
         instance.guest = machine, agent
+        link = instance.link = self._egress.link(sandbox.id, sandbox.network, instance.log.event)
         self._admission.enter(sandbox)
-        self._start_watching(instance, machine)
+        self._start_watching(instance, machine, link)
         self.expire_at(instance, sandbox.end_at)
         instance.log.event("adopted after a restart of the server")
         if sandbox.published:
@@ -116,14 +129,40 @@ class Supervisor:
                 instance.log.event(error.message)
 
         async def reattach() -> None:
-            await agent.adopt(instance.identity())
+            async with instance.lock:
+                try:
+                    await machine.rewire(link.rewire)
+                except (KeikiError, OSError) as error:
+                    instance.log.event(f"it has no network: {error}")
+            await agent.adopt(self._identity(instance))
             await self._log_service(instance, agent)
 
         self._tasks.spawn(reattach())
 
-    def _start_watching(self, instance: Instance, machine: Machine) -> None:
+    def _start_watching(self, instance: Instance, machine: Machine, link: Link) -> None:
         machine.on_event = instance.log.event
-        instance.watcher = self._tasks.spawn(self._watch(instance, machine))
+        instance.watcher = self._tasks.spawn(self._watch(instance, machine, link))
+
+    async def set_network(self, instance: Instance, network: Network) -> None:
+        async with instance.lock:
+            instance.require_alive()
+            if not (instance.guest and instance.link):
+                raise StateError(instance.sandbox.id, "given a network policy", instance.state)
+            agent, before = instance.guest[1], instance.sandbox.network
+            await instance.link.update(network)
+            instance.sandbox.network = network
+            instance.log.event("network policy replaced")
+            self.record(instance)
+        await self._journal.commit()
+        if self._trusted(network) != self._trusted(before):
+            await agent.trust(self._trusted(network))
+
+    def _trusted(self, network: Network) -> str:
+        intercepting = self._egress.interceptor_certificate if network.rules else ""
+        return self._settings.trusted_certificates + intercepting
+
+    def _identity(self, instance: Instance) -> Identity:
+        return replace(instance.identity(), certificates=self._trusted(instance.sandbox.network))
 
     def begin_running(self, instance: Instance, timeout: float | None, event: str) -> None:
         sandbox = instance.sandbox
@@ -138,8 +177,9 @@ class Supervisor:
         if instance.guest:
             self._tasks.spawn(self._log_service(instance, instance.guest[1]))
 
-    async def _watch(self, instance: Instance, machine: Machine) -> None:
+    async def _watch(self, instance: Instance, machine: Machine, link: Link) -> None:
         cause = await machine.wait()
+        link.close()
         if instance.state in (State.PAUSING, State.RESUMING):
             async with instance.lock:  # A pause ends the machine on purpose.
                 pass

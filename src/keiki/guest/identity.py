@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from keiki.guest import codec
+from keiki.guest import codec, network
 from keiki.guest.accounts import Account, read_small
 from keiki.guest.protocol import VERSION, Refusal
 from keiki.guest.spawn import spawn
@@ -31,6 +31,7 @@ class Sandbox:
         self._user = "root"
         self._workdir: str | None = None
         self.memory_bytes: int | None = None
+        self.trust = network.Trust()
 
     async def adopt(
         self,
@@ -44,12 +45,18 @@ class Sandbox:
         user: str,
         workdir: str | None,
         memory_bytes: int | None,
+        nameserver: str,
         **_from_newer_daemons: object,
     ) -> dict[str, object]:
         self._env, self._user, self._workdir = env, user, workdir
         self.memory_bytes = memory_bytes
         previous, self._id = self._id, identity["sandbox_id"]
         problems = []
+        if previous is None:
+            try:
+                network.set_nameserver(nameserver)
+            except OSError as error:
+                problems.append(f"Could not set the nameserver: {error.strerror}")
         if previous != self._id:
             files = {
                 "/etc/hostname": hostname.encode(),
@@ -72,7 +79,7 @@ class Sandbox:
                     spawn([_HOOK], self.environment(root), "/", root, capture=False)
                 except Refusal as error:
                     problems.append(str(error))
-        return {"version": VERSION, "problems": problems}
+        return {"version": VERSION, "problems": problems, "trusted": self.trust.digest}
 
     def account(self, user: str | None) -> Account:
         return Account(user or self._user)
@@ -84,6 +91,7 @@ class Sandbox:
             "HOME": account.home,
             "USER": name,
             "LOGNAME": name,
+            **self.trust.variables,
             **self._env,
         }
 

@@ -43,6 +43,7 @@ def _operations() -> dict[str, Operation]:
 
     return {
         "adopt": adopt,
+        "trust": sandbox.trust.replace,
         "ping": _ping,
         "process.start": processes.start,
         "process.attach": processes.attach,

@@ -99,7 +99,7 @@ class Chains:
         if chain.users or self._chains.get(chain.reach) is not chain:
             return
         self._idle[chain.reach] = chain
-        if len(self._idle) > _MAX_IDLE_CHAINS:
+        while len(self._idle) > _MAX_IDLE_CHAINS:
             oldest = self._idle.pop(next(iter(self._idle)))
             del self._chains[oldest.reach]
             script = ruleset.delete_policy(oldest.group)

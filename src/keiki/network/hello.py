@@ -35,8 +35,9 @@ def _from_http(data: bytes) -> bytes | None:
     if not (end := _BLANK_LINE.search(data)):
         raise IncompleteError
     # A server believes a whole URL over the Host header, and may believe either of two headers.
-    hosts = _HOST.findall(data[: end.end()].lower())
-    return hosts[0] if len(hosts) == 1 and data[method.end()] in b"/*" else None
+    head = data[: end.end()].lower()
+    plain = head.count(b"\nhost:") == 1 and data[method.end()] in b"/*"
+    return host[1] if plain and (host := _HOST.search(head)) else None
 
 
 def _from_tls(data: bytes) -> bytes | None:

@@ -1,12 +1,12 @@
 """Serves route tables: guard, policy check, inputs, handler, and the dialect's errors."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
 from keiki.api.common.dialect import Dialect
 from keiki.api.common.guard import refuse_foreign
@@ -20,13 +20,8 @@ from keiki.core import Core, Operation
 CORE = web.AppKey("core", Core)
 
 
-def make_listener(
-    core: Core, dialect: Dialect, tables: Iterable[RouteTable], *, front: Sequence[Middleware] = ()
-) -> web.Application:
-    """An application serving `tables`, and their description at /openapi.json. `Runner` runs it.
-
-    `front` sees each request first, and may take traffic that has its own tokens and error shape.
-    """
+def make_listener(core: Core, dialect: Dialect, tables: Iterable[RouteTable]) -> web.Application:
+    """An application serving `tables`, and their description at /openapi.json. `Runner` runs it."""
     routes = [route for table in tables for route in table]
     dialects: dict[Handler, Dialect] = {}
     keyless = core.settings.no_auth
@@ -52,7 +47,7 @@ def make_listener(
     async def serve_document(request: web.Request) -> web.Response:
         return web.json_response(text=document())
 
-    app = web.Application(middlewares=[*front, answer_failures])
+    app = web.Application(middlewares=[answer_failures])
     app[DIALECT] = dialect
     app[CORE] = core
     app.router.add_get("/openapi.json", serve_document)

@@ -12,6 +12,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from pydantic import BaseModel, Field, TypeAdapter
 
 from keiki.api.common import MAX_JSON_BYTES, Call, RouteTable, StatusError, parse_json
+from keiki.api.common.hijack import hijacked, input_held
 from keiki.api.crucible import frames
 from keiki.api.crucible.dialect import SandboxId
 from keiki.api.crucible.fields import (
@@ -23,7 +24,6 @@ from keiki.api.crucible.fields import (
     positive,
     working_directory,
 )
-from keiki.api.crucible.hijack import hijacked, input_held
 from keiki.api.crucible.results import ExecResult
 from keiki.core import Operation
 from keiki.core.agent import (

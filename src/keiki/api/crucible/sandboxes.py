@@ -16,6 +16,7 @@ from keiki.api.crucible.unsupported import not_yet
 from keiki.core import Operation, Sandbox, SandboxSpec
 from keiki.core.records import BASE
 from keiki.errors import InvalidError
+from keiki.network.guest import GATEWAY_IP, GUEST_IP
 from keiki.network.policy import host_pattern
 
 routes = RouteTable()
@@ -61,6 +62,27 @@ class NetworkRequest(BaseModel):
             )
         return self
 
+    def policy(self) -> core.Network:
+        return core.Network(
+            full_egress=bool(self.full_egress),
+            allow_hosts=tuple(self.allowlist or ()),
+            allow_cidrs=tuple(self.allowlist_cidr or ()),
+        )
+
+
+class NetworkResponse(BaseModel):
+    enabled: bool
+    guest_ip: str
+    gateway: str
+    allowlist: list[str] | None = None
+
+    @classmethod
+    def of(cls, network: core.Network) -> Self | None:
+        if not (network.full_egress or network.allow_hosts or network.allow_cidrs):
+            return None
+        hosts = list(network.allow_hosts) or None
+        return cls(enabled=True, guest_ip=GUEST_IP, gateway=GATEWAY_IP, allowlist=hosts)
+
 
 class ImageRef(BaseModel):
     path: str | None = None
@@ -100,8 +122,6 @@ class CreateSandboxRequest(BaseModel):
             raise StatusError(501, "Keiki takes no image.path; send it to /images/import")
         if self.publish_all and not self.image:
             raise InvalidError("publish_all is for an image's ports, and none was given")
-        if self.network and self.network.enabled:
-            raise not_yet("egress networking (network)")
         if self.volumes:
             raise not_yet("volumes")
         if self.boot_args:
@@ -119,6 +139,7 @@ class SandboxResponse(BaseModel):
     profile: str | None = None
     source_snapshot_id: str | None = None
     published: list[PortMapping] | None = None
+    network: NetworkResponse | None = None
 
     @classmethod
     def of(cls, sandbox: Sandbox) -> Self:
@@ -136,6 +157,7 @@ class SandboxResponse(BaseModel):
             profile=sandbox.profile,
             source_snapshot_id=SNAPSHOT_PREFIX + source if source else None,
             published=published or None,
+            network=NetworkResponse.of(sandbox.network),
         )
 
 
@@ -166,6 +188,7 @@ async def create_sandbox(call: Call, body: CreateSandboxRequest) -> SandboxRespo
         memory_mib=positive(body.memory_mib) or DEFAULT_MEMORY_MIB,
         min_disk_mib=((positive(body.disk_bytes) or 0) + _MIB - 1) // _MIB,
         publish=published_ports(body.publish),
+        network=body.network.policy() if body.network else core.Network(),
         service=body.service.for_agent(body.env) if body.service else None,
     )
     if body.image and body.image.oci:

@@ -2,8 +2,9 @@
 
 from aiohttp import web
 
+from keiki.api import ingress
 from keiki.api.common import make_listener
-from keiki.api.e2b.envd import access, browsers, download, filesystem, process, status, upload
+from keiki.api.e2b.envd import browsers, download, filesystem, process, status, upload
 from keiki.api.e2b.platform import (
     builds,
     errors,
@@ -34,7 +35,8 @@ def make_app(core: Core) -> web.Application:
         filesystem.calls,
         filesystem.streams,
     ]
-    app = make_listener(core, errors.PLATFORM, tables, front=[access.refuse_other_ports])
+    app = make_listener(core, errors.PLATFORM, tables)
+    ingress.install(app)
     if not core.settings.no_auth:
         browsers.allow_any_origin(app)
     return app

@@ -8,6 +8,7 @@ import socket
 from collections.abc import AsyncIterable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from functools import lru_cache
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -38,6 +39,7 @@ from keiki.core.agent.types import (
 )
 from keiki.errors import KeikiError
 from keiki.guest.protocol import CHUNK, MAX_HEAD, VERSION
+from keiki.network.guest import GATEWAY_IP
 
 Result = TypeVar("Result")
 
@@ -95,6 +97,7 @@ class Agent:
             "user": identity.user,
             "workdir": identity.workdir,
             "memory_bytes": identity.memory_mib and identity.memory_mib << 20,
+            "nameserver": GATEWAY_IP,
         }
         adopted = await self._call("adopt", replies.ADOPTED, **arguments)
         if adopted.version != VERSION:
@@ -109,7 +112,15 @@ class Agent:
         if adopted.service_seq is not None:
             self._first_service_seq = adopted.service_seq
             self._has_service.set()
+        if adopted.trusted != _digest(identity.certificates):
+            await self.trust(identity.certificates)
         return adopted.version
+
+    async def trust(self, certificates: str) -> None:
+        """Replace the authorities that an earlier call added. Running programs keep their own."""
+        arguments = {"certificates": certificates, "digest": _digest(certificates)}
+        for problem in await self._call("trust", replies.PROBLEMS, **arguments):
+            log.info("A sandbox's agent: %.200r", problem)
 
     def detached(self) -> AbstractAsyncContextManager[None]:
         """Run the block with no connection open. Calls wait, and streams go on afterwards.
@@ -361,3 +372,8 @@ class Agent:
                 self._connection, self._observer, known, pid, subscribed.exit_delivered
             )
         return known[pid]
+
+
+@lru_cache(maxsize=8)
+def _digest(certificates: str) -> str:
+    return certificates and hashlib.sha256(certificates.encode()).hexdigest()

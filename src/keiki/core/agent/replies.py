@@ -19,6 +19,7 @@ from keiki.core.agent.types import (
 from keiki.errors import InvalidError, KeikiError
 
 Item = TypeVar("Item")
+Problems = Annotated[list[str], Field(max_length=16)]
 
 _ERRORS: dict[str, type[KeikiError]] = {
     "disk_full": errors.DiskFullError,
@@ -44,7 +45,8 @@ def refusal(code: str, message: str) -> KeikiError:
 @dataclass
 class Adopted:
     version: int
-    problems: Annotated[list[str], Field(max_length=16)]
+    problems: Problems
+    trusted: str
     service_seq: Count | None
     """Where the service's log stands, if there is a service."""
 
@@ -84,6 +86,7 @@ FAILURE_REPLY = TypeAdapter(tuple[str, str])
 NOTHING: TypeAdapter[None] = TypeAdapter(None)
 FLAG = TypeAdapter(bool)
 TEXT = TypeAdapter(str)
+PROBLEMS: TypeAdapter[list[str]] = TypeAdapter(Problems)
 ADOPTED = TypeAdapter(Adopted)
 SUBSCRIBED = TypeAdapter(Subscribed)
 EXIT = TypeAdapter(Exit)

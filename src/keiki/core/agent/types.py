@@ -36,6 +36,8 @@ class Identity:
     """How many forks lie between this sandbox and one made from a template."""
     memory_mib: int | None = None
     """The sandbox's limit, by which a kill is recognised as `oom_killed`."""
+    certificates: str = ""
+    """Authorities, in PEM, to trust besides the image's."""
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,19 @@
 """Which sandbox a request is for, and whether it may enter."""
 
-import re
 import time
 from dataclasses import dataclass
 from urllib.parse import unquote
 
 from aiohttp import BasicAuth, web
-from aiohttp.typedefs import Handler
 from pydantic import BaseModel, TypeAdapter
 
-from keiki.api.common import CORE, json_response, parse_text
+from keiki.api.common import CORE, parse_text
 from keiki.api.e2b.envd import signatures
 from keiki.api.e2b.envd.errors import find_token
-from keiki.api.e2b.wire import Error
+from keiki.api.ingress import named_sandbox as named_sandbox
 from keiki.core import Core, Operation, Principal, Sandbox
 from keiki.core.agent import Agent
 from keiki.errors import InvalidError, UnauthenticatedError
-
-_ENVD_PORT = "49983"
-_SANDBOX_HOST = re.compile(r"(?P<port>[0-9]{1,5})-(?P<id>[a-z0-9]{8,64})\.")
 
 
 class FileQuery(BaseModel):
@@ -42,26 +37,6 @@ class Visit:
     agent: Agent
     user: str | None
     """None is the sandbox's default user."""
-
-
-def _addressed(request: web.Request, header: str, part: str) -> str | None:
-    if value := request.headers.get(header):
-        return value
-    match = _SANDBOX_HOST.match(request.headers.get("Host", "").lower())
-    return match[part] if match else None
-
-
-def named_sandbox(request: web.Request) -> str | None:
-    return _addressed(request, "E2b-Sandbox-Id", "id")
-
-
-@web.middleware
-async def refuse_other_ports(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Traffic meant for a guest's own server must not be taken for a call to this API."""
-    if _addressed(request, "E2b-Sandbox-Port", "port") in (None, _ENVD_PORT):
-        return await handler(request)
-    message = "Connections to a sandbox's own ports are not supported by this server"
-    return json_response(Error(code=501, message=message), 501)
 
 
 async def _enter(

@@ -6,6 +6,8 @@ That gives a page nothing it lacks: every call needs a token or a signature, and
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from keiki.api.ingress import is_for_guest
+
 _PREFIXES = ("/files", "/health", "/process.Process/", "/filesystem.Filesystem/")
 _PREFLIGHT = {
     "Access-Control-Allow-Methods": "GET, POST",
@@ -21,7 +23,8 @@ def allow_any_origin(app: web.Application) -> None:
 
 
 def _from_page(request: web.Request) -> bool:
-    return "Origin" in request.headers and request.path.startswith(_PREFIXES)
+    ours = "Origin" in request.headers and request.path.startswith(_PREFIXES)
+    return ours and not is_for_guest(request)
 
 
 @web.middleware

@@ -15,6 +15,7 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
+from keiki.api.e2b.platform.network import NetworkConfig
 from keiki.core.limits import MAX_FORK_COUNT, MAX_TIMEOUT_SECONDS
 from keiki.errors import InvalidError
 
@@ -72,7 +73,7 @@ class NewSandbox(Sized):
     auto_resume: AutoResume | None = None
     allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
     paused_retention_seconds: Retention | None = None
-    network: dict[str, Any] | None = None
+    network: NetworkConfig | None = None
     iam: dict[str, Any] | None = None
     volume_mounts: list[Any] | None = None
 

@@ -3,13 +3,14 @@
 from typing_extensions import TypedDict
 
 from keiki.api.common import Call, Reply, RouteTable, problem_of
-from keiki.api.e2b.platform import requests, views
+from keiki.api.e2b.platform import network, requests, views
 from keiki.api.e2b.platform.errors import error_of
 from keiki.api.e2b.platform.requests import SandboxId
 from keiki.api.e2b.platform.unsupported import unsupported
 from keiki.api.e2b.wire import Error
-from keiki.core import Lifecycle, Network, Operation, Sandbox, SandboxFilter, SandboxSpec, State
+from keiki.core import Lifecycle, Operation, Sandbox, SandboxFilter, SandboxSpec, State
 from keiki.errors import CapacityError, ConflictError, EngineError, KeikiError
+from keiki.network import Ingress
 
 routes = RouteTable()
 
@@ -31,9 +32,7 @@ async def create_sandbox_v2(call: Call, body: requests.NewSandboxV2) -> views.Sa
 @routes.add("POST", "/sandboxes", verb=Operation.CREATE, status=201, errors=_START_ERRORS)
 async def create_sandbox(call: Call, body: requests.NewSandbox) -> views.Sandbox:
     """Start a sandbox, by default for 15 seconds."""
-    rules = [rule for rule in (body.network or {}).values() if rule not in (None, [], {})]
     for asked, feature in (
-        (rules, "Network rules"),
         (any((body.iam or {}).values()), "Workload identity tokens"),
         (body.volume_mounts, "Volumes"),
     ):
@@ -52,8 +51,7 @@ async def create_sandbox(call: Call, body: requests.NewSandbox) -> views.Sandbox
             auto_resume=body.auto_resume is not None and body.auto_resume.enabled,
             paused_retention=body.paused_retention_seconds,
         ),
-        # Some clients send `true` unasked, so it means "as far as this key may".
-        network=Network(full_egress=False if body.allow_internet_access is False else None),
+        network=network.at_create(call.core, body.network, body.allow_internet_access),
     )
     key = call.request.headers.get("Idempotency-Key") or None
     sandbox = await call.core.create(call.caller, spec, idempotency_key=key)
@@ -182,3 +180,10 @@ async def resume_sandbox(
     if body.auto_pause not in (None, sandbox.lifecycle.on_timeout == "pause"):
         raise unsupported("Changes to a sandbox's autoPause")
     return (await connect_sandbox(call, sandbox_id, body)).value
+
+
+@routes.add("PUT", f"{_ONE}/network", verb=Operation.CREATE, status=204, errors=(404, 409, 501))
+async def replace_network(call: Call, sandbox_id: SandboxId, body: network.NetworkUpdate) -> None:
+    """Replace a running sandbox's egress policy. Connections that it forbids are cut."""
+    policy = body.policy(call.core, body.allow_internet_access, Ingress())
+    await call.core.set_network(call.caller, sandbox_id, policy)

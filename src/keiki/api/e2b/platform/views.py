@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from keiki import core
 from keiki.api.common import Call
+from keiki.api.e2b.platform import network
 from keiki.api.e2b.wire import ENVD_VERSION, moment
 
 _CLIENT_ID = "keiki"
@@ -23,7 +24,11 @@ class _Identified(TypedDict):
     alias: NotRequired[str]
 
 
-class Sandbox(_Identified):
+class _Guarded(TypedDict, total=False):
+    trafficAccessToken: str
+
+
+class Sandbox(_Identified, _Guarded):
     envdAccessToken: str
 
 
@@ -50,6 +55,7 @@ class _Occasional(TypedDict, total=False):
 class SandboxDetail(ListedSandbox, _Occasional):
     envdAccessToken: str
     lifecycle: SandboxLifecycle
+    network: network.NetworkView
 
 
 def _identified(sandbox: core.Sandbox) -> _Identified:
@@ -67,7 +73,11 @@ def _identified(sandbox: core.Sandbox) -> _Identified:
 
 
 def connectable(call: Call, sandbox: core.Sandbox) -> Sandbox:
-    return {**_identified(sandbox), "envdAccessToken": call.core.access_token(call.caller, sandbox)}
+    token = call.core.access_token(call.caller, sandbox)
+    guarded: _Guarded = {}
+    if not sandbox.network.ingress.public:
+        guarded["trafficAccessToken"] = sandbox.traffic_token
+    return {**_identified(sandbox), **guarded, "envdAccessToken": token}
 
 
 def listed(sandbox: core.Sandbox) -> ListedSandbox:
@@ -95,6 +105,7 @@ def detailed(call: Call, sandbox: core.Sandbox) -> SandboxDetail:
         **listed(sandbox),
         **occasional,
         "envdAccessToken": call.core.access_token(call.caller, sandbox),
+        "network": network.view(sandbox.network),
         "lifecycle": {"autoResume": lifecycle.auto_resume, "onTimeout": lifecycle.on_timeout},
     }
 

@@ -1,4 +1,4 @@
-"""Takes a connection away from aiohttp, for an exec that is not HTTP once it has started."""
+"""Takes a connection away from aiohttp, for an exchange that is not HTTP once it has started."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -36,6 +36,8 @@ class RawConnection(asyncio.StreamReaderProtocol):
 
     async def finish(self) -> None:
         """Closing with input unread would reset the connection, and could lose the last output."""
+        if not self._writer.can_write_eof():  # TLS waits for the peer by itself.
+            return
         self._writer.write_eof()
         with suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
@@ -55,12 +57,12 @@ def input_held(request: web.Request) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def hijacked(request: web.Request) -> AsyncIterator[RawConnection]:
-    """Answer 200, and give the block the bare connection, which is closed afterwards."""
+async def hijacked(request: web.Request, head: bytes = _HEAD) -> AsyncIterator[RawConnection]:
+    """Answer with `head`, and give the block the bare connection, which is closed afterwards."""
     transport = _transport_of(request)
     connection = RawConnection(transport)
     try:
-        await connection.send(_HEAD)
+        await connection.send(head)
         yield connection
         await connection.finish()
     finally:

@@ -1,0 +1,129 @@
+"""E2B's `network` object: at create, in a sandbox's details, and replaced while it runs."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+from typing_extensions import TypedDict
+
+from keiki.api.e2b.platform.unsupported import unsupported
+from keiki.api.ingress import ENVD_PORT
+from keiki.core import Core, Network
+from keiki.errors import InvalidError
+from keiki.network import HeaderRule, Ingress
+from keiki.network.policy import checked_network, is_range
+from keiki.network.reach import reach_of
+
+_EVERYWHERE = "0.0.0.0/0"
+
+
+class _Input(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class Transform(_Input):
+    headers: dict[str, str] | None = None
+
+
+class Rule(_Input):
+    transform: Transform | None = None
+
+
+class _Egress(_Input):
+    allow_out: list[str] | None = Field(None, description="Addresses, CIDR ranges and hosts")
+    deny_out: list[str] | None = Field(None, description="Addresses and CIDR ranges")
+    dns_servers: list[str] | None = None
+    rules: dict[str, list[Rule]] | None = None
+    egress_proxy: dict[str, Any] | None = None
+
+    def policy(self, core: Core, internet: bool | None, ingress: Ingress) -> Network:
+        if self.egress_proxy:
+            raise unsupported("Egress proxies")
+        if self.rules and core.egress.interceptor is None:
+            raise unsupported("Network rules that set headers")
+        allowed = [_EVERYWHERE if each.strip() == "*" else each for each in self.allow_out or ()]
+        network = Network(
+            # Some clients send `true` unasked, so it means "as far as this key may".
+            full_egress=False if internet is False else None,
+            allow_hosts=tuple(each for each in allowed if not is_range(each)),
+            allow_cidrs=tuple(filter(is_range, allowed)),
+            deny_cidrs=tuple(self.deny_out or ()),
+            deep_wildcards=True,
+            dns_servers=None if self.dns_servers is None else tuple(self.dns_servers),
+            rules=tuple(
+                HeaderRule(host, tuple(((rule.transform and rule.transform.headers) or {}).items()))
+                for host, rules in (self.rules or {}).items()
+                for rule in rules
+            ),
+            ingress=ingress,
+        )
+        if network.allow_hosts and internet is not False:
+            _require_closed(checked_network(network))
+        return network
+
+
+class NetworkUpdate(_Egress):
+    allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
+
+
+class NetworkConfig(_Egress):
+    allow_public_traffic: bool | None = None
+    expose_localhost_ports: bool | None = None
+    mask_request_host: str | None = None
+    https_ports: list[Annotated[int, Field(ge=1, le=65535)]] | None = None
+
+    def ingress(self) -> Ingress:
+        if ENVD_PORT in (self.https_ports or ()):
+            raise InvalidError(f"httpsPorts cannot hold envd's port, {ENVD_PORT}")
+        return Ingress(
+            public=self.allow_public_traffic is not False,
+            loopback=self.expose_localhost_ports is not False,
+            mask_host=self.mask_request_host or None,
+            https_ports=tuple(self.https_ports or ()),
+        )
+
+
+class NetworkView(TypedDict, total=False):
+    allowPublicTraffic: bool
+    exposeLocalhostPorts: bool
+    allowOut: list[str]
+    denyOut: list[str]
+    dnsServers: list[str]
+    maskRequestHost: str
+    httpsPorts: list[int]
+    rules: dict[str, list[dict[str, dict[str, dict[str, str]]]]]
+
+
+def at_create(core: Core, config: NetworkConfig | None, internet: bool | None) -> Network:
+    config = config or NetworkConfig.model_validate({})
+    return config.policy(core, internet, config.ingress())
+
+
+def view(network: Network) -> NetworkView:
+    ingress = network.ingress
+    shown: NetworkView = {
+        "allowPublicTraffic": ingress.public,
+        "exposeLocalhostPorts": ingress.loopback,
+    }
+    if allowed := [*network.allow_cidrs, *network.allow_hosts]:
+        shown["allowOut"] = allowed
+    if network.deny_cidrs:
+        shown["denyOut"] = list(network.deny_cidrs)
+    if network.dns_servers is not None:
+        shown["dnsServers"] = list(network.dns_servers)
+    if ingress.mask_host:
+        shown["maskRequestHost"] = ingress.mask_host
+    if ingress.https_ports:
+        shown["httpsPorts"] = list(ingress.https_ports)
+    for rule in network.rules:
+        rules = shown.setdefault("rules", {}).setdefault(rule.host, [])
+        rules.append({"transform": {"headers": dict(rule.headers)}})
+    return shown
+
+
+def _require_closed(network: Network) -> None:
+    """Whoever lists hosts expects all others to be closed, and they would not be."""
+    if reach_of(Network(full_egress=True, deny_cidrs=network.deny_cidrs)).resolves_all:
+        raise InvalidError(
+            f"allowOut names hosts, so denyOut must hold {_EVERYWHERE} (ALL_TRAFFIC)"
+        )
