@@ -36,7 +36,7 @@ make_venv() {
     local python=python3
     ! grep -qx VERSION_CODENAME=jammy /etc/os-release || python=python3.11
     install_packages ca-certificates debian-archive-keyring gcc iproute2 libc6-dev libseccomp2 \
-        mmdebstrap mount nftables skopeo umoci util-linux xfsprogs "$python-venv" "$@"
+        e2fsprogs mmdebstrap mount nftables skopeo umoci util-linux xfsprogs "$python-venv" "$@"
     [ -x .venv/bin/pip ] || "/usr/bin/$python" -m venv .venv
 }
 

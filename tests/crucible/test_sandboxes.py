@@ -67,7 +67,6 @@ def test_a_lifetime_ends_it(crucible):
         ({"env": {"A": "1"}}, 400, "service"),
         ({"image": {"oci": "Alpine"}}, 400, "not an image"),
         ({"publish_all": True}, 400, "publish_all"),
-        ({"volumes": [{"name": "data", "path": "/mnt"}]}, 501, "volumes"),
         ({"boot_args": "quiet"}, 501, "boot_args"),
     ],
 )
@@ -87,7 +86,6 @@ def test_a_create_that_cannot_be_honoured_is_refused(crucible, body, status, cau
         ("POST", "/volumes/data/backups", "backups"),
         ("POST", "/volumes/data/shred", "encryption"),
         ("POST", "/volumes/rewrap", "encryption"),
-        ("GET", "/volumes", "volumes"),
         ("GET", "/registry/credentials", "registry credentials"),
     ],
 )

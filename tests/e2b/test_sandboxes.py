@@ -206,9 +206,7 @@ def test_one_idempotency_key_makes_one_sandbox(server):
     ("method", "path", "body"),
     [
         ("POST", "/v2/sandboxes", {"network": {"egressProxy": {"address": "a.example:1080"}}}),
-        ("POST", "/v2/sandboxes", {"volumeMounts": [{"name": "a", "path": "/a"}]}),
         ("POST", "/sandboxes", {"iam": {"tokens": {"aws": {}}}}),
-        ("GET", "/volumes", {}),
         ("DELETE", "/secrets/a", {}),
     ],
 )

@@ -18,7 +18,12 @@ OLDEST_KERNEL = (5, 19)
 
 _CAPABILITIES = {"NET_ADMIN": 12, "SYS_PTRACE": 19, "SYS_ADMIN": 21, "MKNOD": 27}
 _NAMESPACES = ("user", "pid", "mount", "net", "ipc", "uts", "time", "cgroup")
-_PROGRAMS = {"losetup": "mount", "mkfs.xfs": "xfsprogs", "nft": "nftables"}
+_PROGRAMS = {
+    "losetup": "mount",
+    "mkfs.ext4": "e2fsprogs",
+    "mkfs.xfs": "xfsprogs",
+    "nft": "nftables",
+}
 _CONTROLLERS = ("cpu", "memory", "pids")
 
 # What a fork of 100 needs of limits that all sandboxes share, and a value that leaves room.

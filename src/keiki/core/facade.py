@@ -20,10 +20,12 @@ from keiki.core.errors import SnapshotNotFoundError, StateError, TemplateNotFoun
 from keiki.core.events.event import Kind
 from keiki.core.events.log import EventLog
 from keiki.core.gate import Gate
+from keiki.core.held import Held
 from keiki.core.idempotency import Idempotency
 from keiki.core.ids import new_token, same_secret
 from keiki.core.instance import Instance
 from keiki.core.journal import Journal
+from keiki.core.mounts import require_copyable
 from keiki.core.paging import page_of
 from keiki.core.policy import Operation, Principal
 from keiki.core.records import (
@@ -45,6 +47,7 @@ from keiki.core.supervisor import Supervisor
 from keiki.core.tasks import Tasks
 from keiki.core.templates import Library, Shelf, Workshop
 from keiki.core.vault import Vault
+from keiki.core.volumes import Volumes
 from keiki.engine.interface import Engine
 from keiki.errors import (
     ConflictError,
@@ -67,6 +70,7 @@ MIN_AUTO_RESUME_SECONDS = 300
 class Core:
     library: Library
     """Templates and images."""
+    volumes: Volumes
 
     def __init__(
         self,
@@ -122,6 +126,9 @@ class Core:
             stack.push_async_callback(tasks.drain)
             stack.push_async_callback(core._supervisor.close)
             await startup.ensure_base(engine, base, core._snapshots, settings.trusted_certificates)
+            core.volumes = Volumes(
+                database, engine.volumes, core._supervisor.instances, core._gate, tasks
+            )
             workshop = Workshop(core._supervisor, core._admission)
             core.library = Library(
                 engine, shelf, core._snapshots, workshop, data_dir, settings.perimeter.dial
@@ -248,10 +255,14 @@ class Core:
         source = self._supervisor.find(sandbox_id, caller.team.id)
         source.require_steady("forked")
         copies = [starter.forked(caller, source.sandbox, index) for index in range(count)]
+
+        async def capture() -> Held:
+            with (held := await self._supervisor.capture(source, memory=True)) as checkpoint:
+                require_copyable(checkpoint, copies[0].mounts, "forked")
+                return held.share()
+
         with metrics.measured("fork"):
-            outcomes = await self._starter.start_each(
-                caller, copies, lambda: self._supervisor.capture(source, memory=True), timeout
-            )
+            outcomes = await self._starter.start_each(caller, copies, capture, timeout)
         if made := [each.id for each in outcomes if isinstance(each, Sandbox)]:
             self.events.emit(source.sandbox, Kind.CHECKPOINTED, fork_ids=made)
         return outcomes
@@ -464,6 +475,7 @@ class Core:
         with metrics.measured("snapshot"):
             held = await self._supervisor.capture(source, memory=memory)
             with held as checkpoint:
+                require_copyable(checkpoint, (), "snapshotted")
                 await checkpoint.store()
                 snapshot = snapshot_of(source.sandbox, name, tag, checkpoint.has_memory)
                 await self._snapshots.add(Stored(snapshot, held.share()))
@@ -518,6 +530,8 @@ class Core:
         raise SnapshotNotFoundError(f"Snapshot {reference!r} was not found")
 
     async def _create(self, caller: Principal, spec: SandboxSpec) -> str:
+        if spec.mounts:
+            spec = replace(spec, mounts=await self.volumes.resolve(caller, spec.mounts))
         name = spec.template
         stored = self._snapshots.template(name) or self._snapshots.find(caller.team, name)
         stored = stored or await self.library.find(caller, name)
@@ -526,6 +540,7 @@ class Core:
         sandbox = starter.created(caller, stored.snapshot, spec)
         limits.check_env(sandbox.env)
         caller.require_sandbox(sandbox.root_template, sandbox.resources, sandbox.network)
+        self.volumes.require_free(sandbox.mounts)
         with metrics.measured("create"):
             await self._starter.start_all(
                 caller, [sandbox], stored.held, spec.timeout, spec.service

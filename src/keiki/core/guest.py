@@ -1,10 +1,12 @@
 """Starting and capturing a machine together with its agent."""
 
 import asyncio
+from collections.abc import Sequence
 
 from keiki.core import metrics
 from keiki.core.agent import Agent, AgentError, AgentTimeoutError, Identity, Observer
 from keiki.engine.interface import Checkpoint, Engine, Machine, Resources, Wiring
+from keiki.engine.volumes import Mount
 from keiki.errors import KeikiError
 
 _READY_SECONDS = 60
@@ -17,10 +19,11 @@ async def start_guest(
     identity: Identity,
     observer: Observer | None = None,
     wiring: Wiring | None = None,
+    mounts: Sequence[Mount] = (),
 ) -> tuple[Machine, Agent]:
     """The one path of create, fork and resume. It gives a ready guest or leaves nothing."""
     with metrics.measured("start"):
-        machine = await engine.start(checkpoint, resources, wiring)
+        machine = await engine.start(checkpoint, resources, wiring, mounts)
         agent = Agent(machine.connect_agent, observer)
         try:
             machine.set_hostname(identity.hostname)

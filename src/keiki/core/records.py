@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from keiki.core.agent import ServiceSpec
+from keiki.core.mounts import VolumeMount
 from keiki.core.states import State
 from keiki.engine.interface import Resources
 from keiki.network import Network as Network
@@ -43,6 +44,7 @@ class SandboxSpec:
     lifecycle: Lifecycle = Lifecycle()
     network: Network = field(default_factory=Network)
     publish: tuple[PortMapping, ...] = ()
+    mounts: tuple[VolumeMount, ...] = ()
     service: ServiceSpec | None = None
     """Started before the reply. Its output goes to the sandbox's log."""
     profile: str | None = None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from keiki.core.ids import new_token
+from keiki.core.mounts import VolumeMount
 from keiki.core.records import DEFAULT_USER, Lifecycle, Network
 from keiki.core.states import State
 from keiki.engine.interface import Resources
@@ -29,6 +30,7 @@ class Sandbox:
     user: str = DEFAULT_USER
     workdir: str | None = None
     published: tuple[PortMapping, ...] = ()
+    mounts: tuple[VolumeMount, ...] = ()
     profile: str | None = None
     parent_id: str | None = None
     """The sandbox that it was forked from."""

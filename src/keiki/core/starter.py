@@ -12,6 +12,7 @@ from keiki.core.held import Held
 from keiki.core.ids import new_id, new_token
 from keiki.core.instance import Instance
 from keiki.core.journal import Journal
+from keiki.core.mounts import inherited
 from keiki.core.policy import Principal
 from keiki.core.records import Lifecycle, SandboxSpec, Snapshot
 from keiki.core.sandbox import Sandbox
@@ -42,6 +43,7 @@ def created(caller: Principal, snapshot: Snapshot, spec: SandboxSpec) -> Sandbox
         env={**snapshot.env, **spec.env},
         lifecycle=spec.lifecycle,
         network=caller.settle_network(spec.network),
+        mounts=spec.mounts,
         profile=spec.profile,
     )
 
@@ -85,6 +87,7 @@ def forked(caller: Principal, source: Sandbox, index: int) -> Sandbox:
         env=source.env,
         lifecycle=source.lifecycle,
         network=source.network,
+        mounts=inherited(source.mounts),
         user=source.user,
         workdir=source.workdir,
         parent_id=source.id,

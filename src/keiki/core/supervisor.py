@@ -103,7 +103,13 @@ class Supervisor:
         identity = self._identity(instance)
         try:
             machine, _ = instance.guest = await start_guest(
-                self._engine, checkpoint, sandbox.resources, identity, instance.log, link.wire
+                self._engine,
+                checkpoint,
+                sandbox.resources,
+                identity,
+                instance.log,
+                link.wire,
+                sandbox.mounts,
             )
         except BaseException:
             link.close()
@@ -351,9 +357,11 @@ class Supervisor:
                 assert saved
                 try:
                     instance.require_alive()
-                    await self.launch(instance, saved.checkpoint)
-                    if saved.checkpoint.has_memory and not memory:
-                        await self._reboot(instance)
+                    if memory:
+                        await self.launch(instance, saved.checkpoint)
+                    else:
+                        with Held(await self._engine.files_of(saved.checkpoint)) as files:
+                            await self.launch(instance, files)
                 except Exception as error:
                     instance.require_alive()
                     self._stay_paused(instance, error)
@@ -366,19 +374,6 @@ class Supervisor:
             # Until this is written, a crash brings the sandbox back as it was paused.
             with saved, suppress(KeikiError):
                 await self._journal.commit()
-
-    async def _reboot(self, instance: Instance) -> None:
-        """An engine boots only from files, and only a machine gives files without memory."""
-        assert instance.guest
-        guest, instance.guest = instance.guest, None
-        error = StateError(instance.sandbox.id, "used", State.RESUMING)
-        try:
-            files = Held(await stop_guest(*guest, error, memory=False))
-        except Exception:
-            await kill_guest(*guest, error)
-            raise
-        with files as checkpoint:
-            await self.launch(instance, checkpoint)
 
     def _stay_paused(self, instance: Instance, error: Exception) -> None:
         instance.advance(Event.FAILED)

@@ -6,10 +6,12 @@ work finish or unwinds it, so it leaves no frozen source and no half-made machin
 """
 
 import socket
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from keiki.engine.volumes import Hold, Mount, VolumeStore
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,11 @@ class Checkpoint(Protocol):
     @property
     def resident_bytes(self) -> int:
         """Host memory held now for machines to share, less what an ancestor already holds."""
+
+    @property
+    def holds(self) -> Sequence[Hold]:
+        """A start needs these volumes among its mounts, and raises ConflictError if what is held
+        has gone, or has changed under a writer."""
 
     async def store(self) -> None:
         """Make it survive a restart and a host crash. Does nothing the second time."""
@@ -172,8 +179,18 @@ class Engine(Protocol):
     async def import_root(self, root: Path) -> Checkpoint:
         """A checkpoint of files only, copied from a root file system."""
 
+    async def files_of(self, checkpoint: Checkpoint) -> Checkpoint:
+        """A new checkpoint with the files of this one, and no memory."""
+
+    @property
+    def volumes(self) -> VolumeStore: ...
+
     async def start(
-        self, checkpoint: Checkpoint, resources: Resources, wiring: Wiring | None = None
+        self,
+        checkpoint: Checkpoint,
+        resources: Resources,
+        wiring: Wiring | None = None,
+        mounts: Sequence[Mount] = (),
     ) -> Machine:
         """A running machine whose agent is listening: a restore, or a boot from files only.
 

@@ -13,6 +13,7 @@ from keiki.api.crucible import (
     snapshots,
     system,
     unsupported,
+    volumes,
 )
 from keiki.api.crucible.dialect import CRUCIBLE
 from keiki.core import Core
@@ -21,5 +22,16 @@ __all__ = ["make_app"]
 
 
 def make_app(core: Core) -> web.Application:
-    areas = (system, sandboxes, snapshots, execution, files, images, service, logs, unsupported)
+    areas = (
+        system,
+        sandboxes,
+        snapshots,
+        execution,
+        files,
+        images,
+        service,
+        logs,
+        volumes,
+        unsupported,
+    )
     return make_listener(core, CRUCIBLE, [area.routes for area in areas])

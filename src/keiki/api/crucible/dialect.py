@@ -15,6 +15,7 @@ from keiki.core import (
     TemplateNotFoundError,
 )
 from keiki.core.agent import PathNotFoundError
+from keiki.core.volumes import VolumeExistsError, VolumeInUseError, VolumeNotFoundError
 
 SANDBOX_PREFIX = "sbx_"
 SNAPSHOT_PREFIX = "snap_"
@@ -54,6 +55,12 @@ def _render_error(problem: Problem) -> web.Response:
             code = "snapshot_not_found"
         case PathNotFoundError():
             code = "file_not_found"
+        case VolumeNotFoundError():
+            code = "not_found"
+        case VolumeExistsError():
+            code = "name_taken"
+        case VolumeInUseError():
+            code = "in_use"
         case TemplateNotFoundError():
             status, code = 400, "invalid_config"
         case StateError(state=state):

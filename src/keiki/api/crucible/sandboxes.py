@@ -12,8 +12,7 @@ from keiki.api.crucible import images
 from keiki.api.crucible.dialect import SANDBOX_PREFIX, SNAPSHOT_PREFIX, SandboxId
 from keiki.api.crucible.fields import GUEST_WORKDIR, Environment, Timeout, positive
 from keiki.api.crucible.service import ServiceSpec
-from keiki.api.crucible.unsupported import not_yet
-from keiki.core import Operation, Sandbox, SandboxSpec
+from keiki.core import Operation, Sandbox, SandboxSpec, mounts
 from keiki.core.records import BASE
 from keiki.errors import InvalidError
 from keiki.network.guest import GATEWAY_IP, GUEST_IP
@@ -122,8 +121,6 @@ class CreateSandboxRequest(BaseModel):
             raise StatusError(501, "Keiki takes no image.path; send it to /images/import")
         if self.publish_all and not self.image:
             raise InvalidError("publish_all is for an image's ports, and none was given")
-        if self.volumes:
-            raise not_yet("volumes")
         if self.boot_args:
             raise StatusError(501, "Keiki takes no boot_args: sandboxes share the host's kernel")
         if self.env and not (self.service or self.image):
@@ -187,6 +184,10 @@ async def create_sandbox(call: Call, body: CreateSandboxRequest) -> SandboxRespo
         cpus=positive(body.vcpus) or DEFAULT_VCPUS,
         memory_mib=positive(body.memory_mib) or DEFAULT_MEMORY_MIB,
         min_disk_mib=((positive(body.disk_bytes) or 0) + _MIB - 1) // _MIB,
+        mounts=tuple(
+            mounts.VolumeMount(name=each.name, path=each.path, exclusive=True)
+            for each in body.volumes or ()
+        ),
         publish=published_ports(body.publish),
         network=body.network.policy() if body.network else core.Network(),
         service=body.service.for_agent(body.env) if body.service else None,

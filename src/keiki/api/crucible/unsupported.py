@@ -21,7 +21,7 @@ def _refuse(path: str, error: StatusError) -> None:
 
 _BENEATH = "{rest:(?:/.*)?}"
 
-for _root in ("/apps", "/usage", "/events"):
+for _root in ("/apps", "/usage", "/events", "/secrets"):
     _refuse(_root + _BENEATH, out_of_scope("crucible's apps"))
 for _root in ("/backups", "/admin/backup"):
     _refuse(_root + _BENEATH, out_of_scope("backups"))
@@ -31,5 +31,3 @@ _refuse(
     "/volumes/{rest:(?:[^/]+/)?rewrap|[^/]+/shred|keys/reload}", out_of_scope("volume encryption")
 )
 _refuse("/registry/credentials" + _BENEATH, not_yet("stored registry credentials"))
-_refuse("/volumes" + _BENEATH, not_yet("volumes"))
-_refuse("/secrets" + _BENEATH, not_yet("secrets"))

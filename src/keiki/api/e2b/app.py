@@ -4,6 +4,7 @@ from aiohttp import web
 
 from keiki.api import ingress
 from keiki.api.common import make_listener
+from keiki.api.e2b import volume_content
 from keiki.api.e2b.envd import browsers, download, filesystem, process, status, upload
 from keiki.api.e2b.platform import (
     builds,
@@ -14,6 +15,7 @@ from keiki.api.e2b.platform import (
     snapshots,
     templates,
     unsupported,
+    volumes,
 )
 from keiki.core import Core
 
@@ -26,6 +28,8 @@ def make_app(core: Core) -> web.Application:
         builds.routes,
         monitoring.routes,
         events.routes,
+        volumes.routes,
+        volume_content.routes,
         unsupported.routes,
         status.routes,
         download.routes,

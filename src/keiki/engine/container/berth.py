@@ -1,6 +1,7 @@
 """What the host sets aside for one machine: user IDs, a control group and a root file system."""
 
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from keiki.engine.container.threads import in_thread
 from keiki.engine.container.upper import Upper
 from keiki.engine.container.write_tracking import WriteTracker
 from keiki.engine.interface import Resources
+from keiki.engine.volumes import Mount
 
 
 class Berth:
@@ -25,6 +27,7 @@ class Berth:
         self.adopted = False
         self.origin = origin
         self.resources = resources
+        self.mounts: Sequence[Mount] = ()
         self.cgroup: Cgroup = host.cgroup.child(self.name)
         self.folder: Path = host.pool.machines / self.name
         self.upper = Upper(self.folder, origin.manifest.layers, host.layers)

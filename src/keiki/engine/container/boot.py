@@ -8,10 +8,11 @@ import sys
 from contextlib import suppress
 from subprocess import PIPE, STDOUT
 
-from keiki.engine.container import guest_network, linux
+from keiki.engine.container import guest_network, linux, volume_mounts
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.host import Host
 from keiki.engine.container.id_ranges import ID_COUNT
+from keiki.engine.container.threads import in_thread
 from keiki.engine.interface import Wiring
 from keiki.errors import EngineError
 from keiki.guest.protocol import ADDRESS
@@ -58,6 +59,8 @@ async def boot(host: Host, berth: Berth, wiring: Wiring | None) -> tuple[int, in
     pidfd = os.pidfd_open(int(said))
     try:
         await _agent_listens(pidfd)
+        if berth.mounts:
+            await in_thread(volume_mounts.attach, host, berth, pidfd)
     except BaseException:
         os.close(pidfd)
         raise

@@ -14,6 +14,7 @@ from keiki.engine.container import (
     mapped_locks,
     metrics,
     unread,
+    volume_holds,
 )
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.checkpoint import ContainerCheckpoint
@@ -207,6 +208,9 @@ class Capture:
         locks_network = self._host.plain or (
             self._lock_network and criu_images.has_connections(self._images)
         )
+        holds = await in_thread(
+            volume_holds.collect, self._images, self._host.volumes, self._stop is not None
+        )
         plain_bytes = await in_thread(self._edit_images, regions, locks_network)
         memory = Memory(
             self._host.criu.version,
@@ -216,6 +220,7 @@ class Capture:
             plain_bytes,
             locks_network,
             self._hostname,
+            holds,
         )
         await self._finish(Manifest(self._files[0], memory), base)
 

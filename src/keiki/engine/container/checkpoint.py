@@ -18,6 +18,7 @@ from keiki.engine.container.pages_file import Resident, Stored
 from keiki.engine.container.regions import Region
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.threads import both, in_thread, to_completion
+from keiki.engine.container.volume_holds import FileHold
 from keiki.engine.container.zygote import Zygote
 from keiki.errors import EngineError
 
@@ -71,6 +72,10 @@ class ContainerCheckpoint:
     @property
     def regions(self) -> tuple[Region, ...]:
         return self.manifest.memory.regions if self.manifest.memory else ()
+
+    @property
+    def holds(self) -> tuple[FileHold, ...]:
+        return self.manifest.memory.holds if self.manifest.memory else ()
 
     @property
     def exists(self) -> bool:

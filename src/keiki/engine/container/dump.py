@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from keiki.engine.container import criu_images, guest_mounts, linux
+from keiki.engine.container import criu_images, guest_mounts, linux, volume_mounts
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.criu_rpc import CriuDiedError, Operation, converse
 from keiki.engine.container.host import Host
@@ -36,6 +36,7 @@ async def dump(
     """Writes `folder`/images. The guest stays frozen through both callbacks."""
     images = folder / "images"
     images.mkdir()
+    volumes = volume_mounts.dump_externals(pid)
     zygote = await host.empty_zygote()
     nftables, host.has_probed = lock_network or not host.has_probed, True
     with linux.opened(f"/proc/{pid}/ns/uts", 0) as uts:
@@ -63,7 +64,7 @@ async def dump(
             network_lock=criu_images.LOCK_WITH_NFTABLES
             if lock_network
             else criu_images.LOCK_NOTHING,
-            external=guest_mounts.dump_externals(),
+            external=guest_mounts.dump_externals() + volumes,
         )
     except CriuDiedError as error:
         await in_thread(recover, pid, berth.cgroup.pids())

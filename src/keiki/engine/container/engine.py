@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from keiki.engine.container import disk_report, linux, manifest, metrics, self_test, survivors
@@ -18,7 +18,9 @@ from keiki.engine.container.restore import restore
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.survivors import Trace
 from keiki.engine.container.threads import in_thread, to_completion
+from keiki.engine.container.volume_images import VolumeImages
 from keiki.engine.interface import Checkpoint, DiskUse, Fate, HostMemory, Resources, Wiring
+from keiki.engine.volumes import Mount
 from keiki.errors import EngineError, HostError
 from keiki.toolchain import Criu, Runtime
 
@@ -91,20 +93,39 @@ class ContainerEngine:
     async def import_root(self, root: Path) -> ContainerCheckpoint:
         return await to_completion(self._import_root(root), ContainerCheckpoint.release)
 
+    async def files_of(self, checkpoint: Checkpoint) -> ContainerCheckpoint:
+        assert isinstance(checkpoint, ContainerCheckpoint)
+        with checkpoint.used():
+            work = self._of_layers(checkpoint.manifest.layers)
+            return await to_completion(work, ContainerCheckpoint.release)
+
+    @property
+    def volumes(self) -> VolumeImages:
+        return self._host.volumes
+
     async def start(
-        self, checkpoint: Checkpoint, resources: Resources, wiring: Wiring | None = None
+        self,
+        checkpoint: Checkpoint,
+        resources: Resources,
+        wiring: Wiring | None = None,
+        mounts: Sequence[Mount] = (),
     ) -> ContainerMachine:
         assert isinstance(checkpoint, ContainerCheckpoint)
         with checkpoint.used():
             async with self._starting:
-                work = self._start(checkpoint, resources, wiring)
+                work = self._start(checkpoint, resources, wiring, mounts)
                 return await to_completion(work, ContainerMachine.kill)
 
     async def _start(
-        self, checkpoint: ContainerCheckpoint, resources: Resources, wiring: Wiring | None
+        self,
+        checkpoint: ContainerCheckpoint,
+        resources: Resources,
+        wiring: Wiring | None,
+        mounts: Sequence[Mount],
     ) -> ContainerMachine:
         host = self._host
         berth = Berth(host, checkpoint, resources)
+        berth.mounts = mounts
         phase = "restore" if checkpoint.has_memory else "boot"
         try:
             zygote = await checkpoint.load()
@@ -129,21 +150,20 @@ class ContainerEngine:
         return machine
 
     async def _import_root(self, root: Path) -> ContainerCheckpoint:
-        host, name = self._host, new_name()
-        folder = host.pool.checkpoints / name
+        host = self._host
         layer = host.layers.reserve()
-
-        def copy() -> Seed:
-            host.pool.require_room()
-            host.layers.import_root(layer, root)
-            folder.mkdir(0o711)
-            return Seed.empty(host.layers.files(layer), folder / "seed")
-
         try:
-            seed = await in_thread(copy)
-            return ContainerCheckpoint(host, self._checkpoints, name, Manifest((layer,)), seed)
+            host.pool.require_room()
+            await in_thread(host.layers.import_root, layer, root)
+            return await self._of_layers((layer,))
         finally:
             host.layers.drop([layer])
+
+    async def _of_layers(self, layers: tuple[str, ...]) -> ContainerCheckpoint:
+        host, name = self._host, new_name()
+        (folder := host.pool.checkpoints / name).mkdir(0o711)
+        seed = await in_thread(Seed.empty, host.layers.files(layers[0]), folder / "seed")
+        return ContainerCheckpoint(host, self._checkpoints, name, Manifest(layers), seed)
 
     async def _reload(self, keep: Collection[str], texts: Collection[str]) -> dict[str, Checkpoint]:
         host = self._host

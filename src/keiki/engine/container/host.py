@@ -18,6 +18,7 @@ from keiki.engine.container.layers import Layers
 from keiki.engine.container.pool import Pool, new_name, run
 from keiki.engine.container.quotas import Quotas
 from keiki.engine.container.threads import in_thread
+from keiki.engine.container.volume_images import VolumeImages
 from keiki.engine.container.watcher import Watcher
 from keiki.engine.container.zygote import Zygote
 from keiki.toolchain import Criu, Runtime
@@ -57,6 +58,8 @@ class Host:
             (mount_point := self.scratch / "jail").mkdir()
             self.jail = Jail(self.pool, criu.root, mount_point)
             stack.callback(self.jail.close)
+            self.volumes = VolumeImages(self.pool)
+            stack.callback(self.volumes.close)
             self.network = guest_network.make_private()
             stack.callback(os.close, self.network)
             self._zygote, self._process = self._spawn_zygote()

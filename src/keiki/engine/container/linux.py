@@ -201,6 +201,13 @@ def open_handle(mount_fd: int, kind: int, handle: bytes, flags: int) -> int:
     return _call("open_by_handle_at", mount_fd, packed, flags | os.O_CLOEXEC)
 
 
+def open_in_root(root: int, path: str, flags: int) -> int:
+    """As if `root` were the root: no link or `..` leads out of it, or into another mount."""
+    openat2, no_crossing, no_magic_links, in_root = 437, 0x1, 0x2, 0x10
+    how = struct.pack("3Q", flags | os.O_CLOEXEC, 0, no_crossing | no_magic_links | in_root)
+    return _call("syscall", openat2, root, path, how, len(how))
+
+
 def link_descriptor(fd: int, folder: int, name: str) -> None:
     _call("linkat", fd, "", folder, name, _AT_EMPTY_PATH)
 

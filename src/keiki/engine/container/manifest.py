@@ -9,6 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from keiki.engine.container import linux
 from keiki.engine.container.regions import Region
+from keiki.engine.container.volume_holds import FileHold
 from keiki.errors import HostError
 
 FORMAT = 1
@@ -28,6 +29,7 @@ class Memory:
     locks_network: bool
     """Whether a restore has TCP connections to keep packets from."""
     hostname: str
+    holds: tuple[FileHold, ...] = ()
 
 
 @dataclass(frozen=True)

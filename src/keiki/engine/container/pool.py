@@ -29,7 +29,7 @@ def run(*argv: str | Path) -> str:
     except FileNotFoundError:
         raise HostError(
             f"{argv[0]} is not installed",
-            hint="Install the packages xfsprogs, util-linux, mount and nftables.",
+            hint="Install the packages xfsprogs, e2fsprogs, util-linux, mount and nftables.",
         ) from None
     if done.returncode:
         raise HostError(f"{argv[0]} failed: {done.stderr.strip()}")
@@ -49,6 +49,22 @@ def make_image(image: Path) -> None:
         run("mkfs.xfs", "-qK", "-m", "reflink=1", "-s", "size=4096", "-l", "size=64m", draft)
         os.fsync(fd)
     draft.rename(image)
+
+
+def mount_image(image: Path, target: Path, kind: str, *choices: str) -> None:
+    """With the first choice of options that works. It joins any mount that the image has."""
+    # Direct I/O keeps the image out of the page cache, which already holds the files in it.
+    flags = ["--find", "--show", "--nooverlap", "--direct-io=on", "--sector-size=4096"]
+    device = run("losetup", *flags, image).strip()
+    try:
+        for options in choices:
+            try:
+                return linux.mount(device, target, kind, linux.MS_NOSUID | linux.MS_NODEV, options)
+            except OSError:
+                if options == choices[-1]:
+                    raise
+    finally:
+        run("losetup", "--detach", device)  # takes effect when the last mount goes
 
 
 class Pool:
@@ -117,18 +133,8 @@ class Pool:
     def _mount_image(self) -> None:
         if not self._image.exists():
             make_image(self._image)
-        # Direct I/O keeps the image out of the page cache, which already holds the files in it.
-        flags = ["--find", "--show", "--nooverlap", "--direct-io=on", "--sector-size=4096"]
-        device = run("losetup", *flags, self._image).strip()
-        try:
-            # nouuid: a copy of a data folder can run beside the original.
-            inert = linux.MS_NOSUID | linux.MS_NODEV
-            try:
-                linux.mount(device, self.path, "xfs", inert, "discard,nouuid,prjquota")
-            except OSError:  # a kernel without XFS quotas
-                linux.mount(device, self.path, "xfs", inert, "discard,nouuid")
-        finally:
-            run("losetup", "--detach", device)  # takes effect when the last mount goes
+        # nouuid: a copy of a data folder can run beside the original. Not every kernel has quotas.
+        mount_image(self._image, self.path, "xfs", "discard,nouuid,prjquota", "discard,nouuid")
 
     def _sweep(self) -> None:
         going_on = True

@@ -11,6 +11,7 @@ from keiki.engine.container import (
     linux,
     metrics,
     unread,
+    volume_mounts,
 )
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError, Operation, converse
@@ -27,6 +28,7 @@ async def restore(
     """The host pid of the guest's first process, and a pidfd for it."""
     checkpoint, memory = berth.origin, berth.origin.manifest.memory
     assert memory
+    volumes = await in_thread(volume_mounts.offer, host, berth) if memory.holds else []
     with ExitStack() as stack:
         entrances = [
             stack.enter_context(linux.opened(path, os.O_WRONLY))
@@ -42,6 +44,10 @@ async def restore(
         guest_processes.set_hostname(first[1], memory.hostname)
         await guest_network.prepare(pid, wiring)
 
+    async def restored(_: int) -> None:
+        if berth.mounts:  # CRIU ignores a failure of the later hook.
+            await in_thread(volume_mounts.attach, host, berth, first[1])
+
     async def about_to_run(_: int) -> None:
         if unread.any_in(checkpoint.images):
             pids = berth.cgroup.pids()
@@ -52,10 +58,15 @@ async def restore(
             worker,
             Operation.RESTORE,
             berth.ids.work,
-            {"setup-namespaces": namespaces_exist, "pre-resume": about_to_run},
+            {
+                "setup-namespaces": namespaces_exist,
+                "post-restore": restored,
+                "pre-resume": about_to_run,
+            },
             root=jail.ROOT,
             images_dir=host.jail.inside(checkpoint.images),
-            external=guest_mounts.restore_externals(
+            external=volumes
+            + guest_mounts.restore_externals(
                 host.runtime_inside(memory.runtime), host.jail.inside(berth.meminfo)
             ),
         )

@@ -63,6 +63,11 @@ class AutoResume(Input):
     enabled: bool = False
 
 
+class SandboxVolumeMount(Input):
+    name: str
+    path: str
+
+
 class NewSandbox(Sized):
     template_id: str = Field(alias="templateID", min_length=1, max_length=512, examples=["base"])
     timeout: Seconds = 15
@@ -75,7 +80,7 @@ class NewSandbox(Sized):
     paused_retention_seconds: Retention | None = None
     network: NetworkConfig | None = None
     iam: dict[str, Any] | None = None
-    volume_mounts: list[Any] | None = None
+    volume_mounts: list[SandboxVolumeMount] | None = None
 
 
 class NewSandboxV2(NewSandbox):

@@ -9,6 +9,7 @@ from keiki.api.e2b.platform.requests import SandboxId
 from keiki.api.e2b.platform.unsupported import unsupported
 from keiki.api.e2b.wire import Error
 from keiki.core import Lifecycle, Operation, Sandbox, SandboxFilter, SandboxSpec, State
+from keiki.core.mounts import VolumeMount
 from keiki.errors import CapacityError, ConflictError, EngineError, KeikiError
 from keiki.network import Ingress
 
@@ -32,12 +33,8 @@ async def create_sandbox_v2(call: Call, body: requests.NewSandboxV2) -> views.Sa
 @routes.add("POST", "/sandboxes", verb=Operation.CREATE, status=201, errors=_START_ERRORS)
 async def create_sandbox(call: Call, body: requests.NewSandbox) -> views.Sandbox:
     """Start a sandbox, by default for 15 seconds."""
-    for asked, feature in (
-        (any((body.iam or {}).values()), "Workload identity tokens"),
-        (body.volume_mounts, "Volumes"),
-    ):
-        if asked:
-            raise unsupported(feature)
+    if any((body.iam or {}).values()):
+        raise unsupported("Workload identity tokens")
     spec = SandboxSpec(
         template=body.template_id,
         timeout=body.timeout,
@@ -45,6 +42,7 @@ async def create_sandbox(call: Call, body: requests.NewSandbox) -> views.Sandbox
         env=body.env_vars or {},
         cpus=body.cpu_count,
         memory_mib=body.memory_mb,
+        mounts=tuple(VolumeMount(name=m.name, path=m.path) for m in body.volume_mounts or ()),
         lifecycle=Lifecycle(
             on_timeout="pause" if body.auto_pause else "kill",
             pause_memory=body.auto_pause_memory is not False,

@@ -38,6 +38,7 @@ class ListedSandbox(_Identified):
     diskSizeMB: int
     state: Literal["running", "paused"]
     metadata: dict[str, str]
+    volumeMounts: list[dict[Literal["name", "path"], str]]
     pausedRetentionSeconds: int | None
     expiresAt: datetime | None
 
@@ -89,6 +90,7 @@ def listed(sandbox: core.Sandbox) -> ListedSandbox:
         "diskSizeMB": sandbox.resources.disk_mib,
         "state": "paused" if sandbox.state.listed_as is core.State.PAUSED else "running",
         "metadata": dict(sandbox.metadata),
+        "volumeMounts": [{"name": mount.name, "path": mount.path} for mount in sandbox.mounts],
         "pausedRetentionSeconds": None if retention is None else int(retention),
         "expiresAt": None if sandbox.delete_at is None else moment(sandbox.delete_at),
     }
