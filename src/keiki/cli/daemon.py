@@ -52,7 +52,7 @@ def _keep_freed_memory() -> None:
 def open_core(
     data_dir: Path, settings: Settings, images: Images
 ) -> AbstractAsyncContextManager[Core]:
-    engine = ContainerEngine(data_dir, images.criu, images.runtime)
+    engine = ContainerEngine(data_dir, images.criu, images.runtime, spares=settings.spares)
     return Core.open(engine, data_dir, settings, BaseRoot(images.base_root, images.base_digest))
 
 

@@ -22,6 +22,7 @@ def serve(
     port: Port = 3000,
     crucible_port: Port = 7878,
     max_sandboxes: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 4096,
+    spares: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=64))] = 2,
     no_auth: Annotated[bool, Parameter(negative=())] = False,
     allow_private: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     on_stop: Literal["keep", "pause", "kill"] = "keep",
@@ -47,6 +48,8 @@ def serve(
         The port of crucible's API. 0 picks a free one.
     max_sandboxes
         How many sandboxes may run at once. Paused ones do not count.
+    spares
+        How many restored copies to keep ready of each template that is in frequent use.
     no_auth
         Accept requests that have no key. On a loopback address only.
     allow_private
@@ -95,6 +98,7 @@ def serve(
 
         settings = Settings(
             max_sandboxes=max_sandboxes,
+            spares=spares,
             on_stop=on_stop,
             no_auth=no_auth,
             publish_host=ip,

@@ -533,10 +533,12 @@ class Core:
         if spec.mounts:
             spec = replace(spec, mounts=await self.volumes.resolve(caller, spec.mounts))
         name = spec.template
-        stored = self._snapshots.template(name) or self._snapshots.find(caller.team, name)
-        stored = stored or await self.library.find(caller, name)
+        snapshot = self._snapshots.find(caller.team, name)
+        stored = self._snapshots.template(name) or snapshot or await self.library.find(caller, name)
         if stored is None:
             raise TemplateNotFoundError(f"Template {name!r} was not found")
+        if stored is not snapshot:
+            stored.held.checkpoint.is_template = True
         sandbox = starter.created(caller, stored.snapshot, spec)
         limits.check_env(sandbox.env)
         caller.require_sandbox(sandbox.root_template, sandbox.resources, sandbox.network)

@@ -68,6 +68,9 @@ the call only, in which loopback is up and the guest has not yet run or reopened
 class Checkpoint(Protocol):
     """Owned by whoever got it from the engine, until `release`."""
 
+    is_template: bool
+    """Set by the owner. The engine may then restore machines of it before they are asked for."""
+
     @property
     def id(self) -> str: ...
 

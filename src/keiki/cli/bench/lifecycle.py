@@ -19,7 +19,8 @@ async def locally(*argv: str, times: int) -> Samples:
 
 
 async def rows(rig: Rig) -> AsyncIterator[Row]:
-    yield await _create(rig)
+    for row in await _create(rig):
+        yield row
     sandbox, times = await rig.create(), rig.runs * 100
     ours = await Samples().time(lambda: rig.run(sandbox, "true"), times)
     yield Row(
@@ -32,18 +33,26 @@ async def rows(rig: Rig) -> AsyncIterator[Row]:
         yield await _list(rig)
 
 
-async def _create(rig: Rig) -> Row:
-    async def create() -> None:
-        await rig.run(await rig.create(), "true")
+async def _create(rig: Rig) -> tuple[Row, Row]:
+    """A snapshot of `base` has no spares, so creating from it is always a whole restore."""
 
-    ours, theirs = Samples(), Samples()
+    async def create(template: str) -> None:
+        await rig.run(await rig.create(template), "true")
+
+    snapshot = await rig.e2b("POST", f"/sandboxes/{await rig.create()}/snapshots", {})
+    await create("base")
+    pooled, cold, theirs = Samples(), Samples(), Samples()
     async with (await rig.plain()).source() as idle:
         await idle.dump()
         for _ in range(rig.runs * 4):
-            await ours.time(create)
+            await pooled.time(lambda: create("base"))
+            await cold.time(lambda: create(snapshot["snapshotID"]))
             await theirs.time(idle.restore)
     await rig.clear()
-    return Row("Create, until the first command returns", ours, theirs, "a plain restore", 1 / 2)
+    name, against = "Create until the first command returns", "a plain restore"
+    return Row(f"{name}, pooled", pooled, theirs, against, 1 / 2), Row(
+        f"{name}, cold", cold, theirs, against
+    )
 
 
 async def _pause_and_resume(rig: Rig) -> tuple[Row, Row]:

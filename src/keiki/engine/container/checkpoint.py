@@ -5,7 +5,7 @@ can with the parent's, so any checkpoint can leave the tree without harm to the 
 """
 
 import asyncio
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -57,6 +57,8 @@ class ContainerCheckpoint:
         self._seed = seed
         self._verified = not stored
         self._verifying = asyncio.Lock()
+        self.is_template = False
+        self.on_release: Callable[[ContainerCheckpoint], None] = lambda _: None
         self._owned = True
         self._users = 0
         self._loading = asyncio.Lock()
@@ -110,6 +112,7 @@ class ContainerCheckpoint:
 
     def release(self) -> None:
         self._owned = False
+        self.on_release(self)
         self._review()
 
     def use(self) -> None:

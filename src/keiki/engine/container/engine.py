@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from keiki.engine.container import disk_report, linux, manifest, metrics, self_test, survivors
@@ -14,8 +15,9 @@ from keiki.engine.container.host import Host
 from keiki.engine.container.machine import ContainerMachine
 from keiki.engine.container.manifest import Manifest
 from keiki.engine.container.pool import new_name
-from keiki.engine.container.restore import restore
+from keiki.engine.container.restore import Parking, restore
 from keiki.engine.container.seed import Seed
+from keiki.engine.container.spares import Spares
 from keiki.engine.container.survivors import Trace
 from keiki.engine.container.threads import in_thread, to_completion
 from keiki.engine.container.volume_images import VolumeImages
@@ -51,13 +53,14 @@ class ContainerEngine:
     _host: Host
 
     def __init__(
-        self, data_dir: Path, criu: Criu, runtime: Runtime, *, plain: bool = False
+        self, data_dir: Path, criu: Criu, runtime: Runtime, *, plain: bool = False, spares: int = 0
     ) -> None:
         self._make_host = lambda: Host(data_dir.absolute(), criu, runtime, plain=plain)
         self.boot_version = f"{_BOOT_REVISION}-{runtime.digest}-{criu.version}"
         self._checkpoints: set[ContainerCheckpoint] = set()
         self._machines: set[ContainerMachine] = set()
         self._fates: dict[str, Fate] = {}
+        self._spares = Spares(spares, lambda c, size, park: self._start(c, size, None, (), park))
         self._starting = asyncio.Semaphore(_STARTS_PER_CORE * len(os.sched_getaffinity(0)))
 
     async def open(
@@ -82,6 +85,7 @@ class ContainerEngine:
         return self._host.headroom.read()
 
     def shed_memory(self) -> int:
+        self._spares.clear()
         before = sum(checkpoint.resident_bytes for checkpoint in self._checkpoints)
         for checkpoint in list(self._checkpoints):
             checkpoint.evict()
@@ -112,6 +116,10 @@ class ContainerEngine:
     ) -> ContainerMachine:
         assert isinstance(checkpoint, ContainerCheckpoint)
         with checkpoint.used():
+            if checkpoint.is_template and checkpoint.has_memory and not mounts:
+                taking = self._spares.take(checkpoint, resources, wiring)
+                if spare := await to_completion(taking, lambda m: m.kill() if m else None):
+                    return spare
             async with self._starting:
                 work = self._start(checkpoint, resources, wiring, mounts)
                 return await to_completion(work, ContainerMachine.kill)
@@ -122,6 +130,7 @@ class ContainerEngine:
         resources: Resources,
         wiring: Wiring | None,
         mounts: Sequence[Mount],
+        parking: Parking | None = None,
     ) -> ContainerMachine:
         host = self._host
         berth = Berth(host, checkpoint, resources)
@@ -129,10 +138,10 @@ class ContainerEngine:
         phase = "restore" if checkpoint.has_memory else "boot"
         try:
             zygote = await checkpoint.load()
-            with metrics.PHASE_SECONDS.labels(phase).time():
+            with nullcontext() if parking else metrics.PHASE_SECONDS.labels(phase).time():
                 await in_thread(berth.build)
                 if checkpoint.has_memory:
-                    first = await restore(host, berth, zygote, wiring)
+                    first = await restore(host, berth, zygote, wiring, parking)
                 else:
                     first = await boot(host, berth, wiring)
         except BaseException as error:
@@ -256,6 +265,7 @@ class ContainerEngine:
                 await machine.kill()
 
     async def _close(self) -> None:
+        await self._spares.close()
         for machine in list(self._machines):
             if machine.left:
                 await machine.let_go()

@@ -18,6 +18,9 @@ REGIONS_PLACED = Counter(
     "Regions that restores took from a zygote: moved into place, or copied when that failed",
     ["how"],
 )
+SPARES_TAKEN = Counter(
+    "keiki_spares_taken", "Creates that found a restore of their template parked"
+)
 DUMP_RETRIES = Counter("keiki_dump_retries", "Dumps that failed and were tried again")
 
 for _how in "shared", "plain":

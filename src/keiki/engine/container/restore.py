@@ -1,6 +1,7 @@
 """Brings a checkpoint's processes back to life in a berth."""
 
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 
 from keiki.engine.container import (
@@ -21,9 +22,12 @@ from keiki.engine.container.zygote import Surroundings, Zygote
 from keiki.engine.interface import Wiring
 from keiki.errors import EngineError
 
+Parking = Callable[[], Awaitable[Wiring | None]]
+"""Holds a restore that is all but done, and then gives the wiring in place of the usual one."""
+
 
 async def restore(
-    host: Host, berth: Berth, zygote: Zygote, wiring: Wiring | None
+    host: Host, berth: Berth, zygote: Zygote, wiring: Wiring | None, parking: Parking | None
 ) -> tuple[int, int]:
     """The host pid of the guest's first process, and a pidfd for it."""
     checkpoint, memory = berth.origin, berth.origin.manifest.memory
@@ -45,6 +49,8 @@ async def restore(
         await guest_network.prepare(pid, wiring)
 
     async def restored(_: int) -> None:
+        if parking:
+            await guest_network.prepare(first[0], await parking())
         if berth.mounts:  # CRIU ignores a failure of the later hook.
             await in_thread(volume_mounts.attach, host, berth, first[1])
 

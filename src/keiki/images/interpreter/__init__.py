@@ -13,8 +13,8 @@ SITE = "/usr/local/lib/python3.11/dist-packages"
 INSTALL = "python3 -m keiki_notebook.install"
 # Cells run as root, as they do on E2B.
 START = (
-    'sudo env -i PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin '
-    'HOME=/root USER=root LANG=C.UTF-8 setsid --fork sh -c '
+    "sudo env -i PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "
+    "HOME=/root USER=root LANG=C.UTF-8 setsid --fork sh -c "
     "'while sleep 0.1; do python3 -I -m keiki_notebook.server; done >/var/log/notebook.log 2>&1' "
     ">/dev/null 2>&1"
 )
