@@ -79,16 +79,17 @@ def test_every_reply_is_in_the_document(server, listener, examples):
     operations = [result.ok() for result in schema.get_all_operations()]
     assert len(operations) > 20
     team = Team(server, f"fuzz-{listener}-{examples}")
-    faults = []
+    faults, succeeded = [], set()
     try:
         for operation in operations:
             if not CALLS_OUT.fullmatch(operation.label):
-                faults += fuzz(operation, team, examples)
+                faults += fuzz(operation, team, examples, succeeded)
                 if operation.method.upper() != "GET" and "/sandboxes" in operation.path:
                     team.reset()
     finally:
         team.clear()
     assert not faults, "\n\n".join(faults)
+    assert len(succeeded) > 10, "the requests hardly get past the checks"
 
 
 def without_remotes(value):
@@ -97,8 +98,8 @@ def without_remotes(value):
     return {key: without_remotes(item) for key, item in value.items() if key not in REMOTE_FIELDS}
 
 
-def fuzz(operation, team, examples):
-    """The operation's first fault, if any."""
+def fuzz(operation, team, examples, succeeded):
+    """The operation's first fault, if any. It joins `succeeded` if a request is accepted."""
     headers = {"Authorization": f"Bearer {team.key}", "X-API-Key": team.key}
     headers |= address(team.sandbox)
     modes = [operation.as_strategy(generation_mode=mode) for mode in GenerationMode]
@@ -114,6 +115,8 @@ def fuzz(operation, team, examples):
                 team.aim(case)
         reply = case.call(headers=headers)
         assert reply.status_code != 500, case.as_curl_command()
+        if reply.status_code < 300:
+            succeeded.add(operation.label)
         checks = [*ENVELOPE_CHECKS, response_schema_conformance]
         if reply.headers.get("content-type") == list(STREAM.values()):
             unframed(reply.content)  # Its media type ends in +json, but it is framed.

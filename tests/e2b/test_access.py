@@ -43,7 +43,11 @@ def test_another_team_finds_nothing_on_any_route(server, access, team, sandbox):
         for path in (path for path in paths if "{sandboxID}" in path):
             for method in paths[path]:
                 url = path.replace("{sandboxID}", sandbox.sandbox_id)
-                refusal(stranger.request(method, url, content=body), 404)
+                reply = stranger.request(method, url, content=body)
+                if path.startswith("/events/"):  # There the ID filters the team's own events.
+                    assert reply.json() == []
+                else:
+                    refusal(reply, 404)
         for listing in ("/sandboxes", "/v2/sandboxes", "/snapshots"):
             assert stranger.get(listing).json() == []
         refusal(stranger.post("/v2/sandboxes", json={"templateID": snapshot}), 404)
