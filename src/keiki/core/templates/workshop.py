@@ -70,7 +70,14 @@ class Workshop:
         async with self._sandbox(order, files) as (agent, capture):
             if start:
                 await _start(agent, order, start)
-            return await capture(True)
+            snapshot = await capture(True)
+        try:
+            # One that cannot be restored must fail its build, not replace a good one.
+            async with self._sandbox(order, snapshot):
+                pass
+            return snapshot.share()
+        finally:
+            snapshot.drop()
 
     @asynccontextmanager
     async def _sandbox(

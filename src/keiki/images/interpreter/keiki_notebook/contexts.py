@@ -79,7 +79,8 @@ class Kernel:
                 continue
             began = True
             if message["content"].get("execution_state") == "idle":
-                await self._client.shell_channel.get_msgs()
+                while await self._client.shell_channel.msg_ready():  # Replies say nothing new.
+                    await self._client.shell_channel.get_msg()
                 return
             if event := event_of(message):
                 await send(event)
@@ -210,8 +211,9 @@ def _kernel_for(language: str) -> str:
     """Any installed Jupyter kernel serves, by its name or its language."""
     specs = KernelSpecManager(ensure_native_kernel=False).get_all_specs()
     kernels = {each["spec"]["language"].lower(): name for name, each in specs.items()}
-    if name := language if language in specs else kernels.get(language):
-        return str(name)
+    for name in (f"keiki-{language}", language, kernels.get(language)):
+        if name in specs:
+            return str(name)
     raise Refusal(
         400,
         f"No kernel for {language[:50]!r} is installed, only for {', '.join(sorted(kernels))}. "

@@ -14,7 +14,7 @@ _KERNELS = {
 
 def main() -> None:
     for language, module in _KERNELS.items():
-        folder = Path("/usr/local/share/jupyter/kernels", language)
+        folder = Path("/usr/local/share/jupyter/kernels", f"keiki-{language}")
         folder.mkdir(parents=True, exist_ok=True)
         # -P, or a file in the working folder could stand in for a module that the kernel needs.
         argv = [sys.executable, "-P", "-m", module, "-f", "{connection_file}"]

@@ -11,7 +11,7 @@ def cell_variables(kernel: Any) -> dict[str, str]:
     return dict(kernel.get_parent().get("metadata", {}).get("env", {}))
 
 
-class _Application(IPKernelApp):
+class KernelApplication(IPKernelApp):
     def init_iopub(self, context: Any) -> None:
         context.sndhwm = 0  # Otherwise a burst of output would be dropped.
         super().init_iopub(context)
@@ -23,4 +23,4 @@ def launch(kernel_class: type) -> None:
     config.HistoryManager.enabled = False
     config.InteractiveShell.colors = "nocolor"
     config.PlainTextFormatter.max_seq_length = 0
-    _Application.launch_instance(kernel_class=kernel_class, config=config)
+    KernelApplication.launch_instance(kernel_class=kernel_class, config=config)
