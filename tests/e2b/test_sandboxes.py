@@ -216,7 +216,10 @@ def test_missing_features_say_so(server, method, path, body):
 
 
 def test_traffic_for_a_guests_port_does_not_reach_the_api(server):
-    for headers in ({"E2b-Sandbox-Port": "8000"}, {"Host": "8000-abcdefghijklm.localhost"}):
+    port = {"E2b-Sandbox-Port": "8000"}
+    assert "E2b-Sandbox-Id" in refusal(server.api.get("/v2/sandboxes", headers=port), 400)
+    named = {**port, "E2b-Sandbox-Id": "abcdefghijklm"}
+    for headers in (named, {"Host": "8000-abcdefghijklm.localhost"}):
         refusal(server.api.get("/v2/sandboxes", headers=headers), 502)
 
 
