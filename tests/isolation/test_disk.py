@@ -84,6 +84,11 @@ async def test_guests_cannot_use_up_the_reserve(new_guest, monkeypatch):
     await guest.event("the server's data disk has no room")
 
 
+def test_quotas_are_used_where_the_kernel_has_them(sandbox):
+    size = int(sandbox.commands.run("df -m --output=size / | tail -1").stdout)
+    assert (size == 10240) == os.path.exists("/proc/fs/xfs/xqm")
+
+
 def test_files_count_at_any_depth_and_links_are_not_followed(tmp_path):
     (upper := tmp_path / "upper").mkdir()
     (tmp_path / "outside").write_bytes(bytes(8 * MIB))

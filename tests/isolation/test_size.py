@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from keiki.core.agent import Command
 from tests.harness.waiting import eventually
 
@@ -38,6 +40,7 @@ async def test_nproc_shows_the_cpus_of_each_guest(either_guest, new_guest):
     assert await (await new_guest(cpus=cores)).sh("nproc") == str(cores)
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no core to move to")
 async def test_busy_guests_are_moved_apart(new_guest):
     guests = [await new_guest(), await new_guest()]
     cores = os.sched_getaffinity(0)
