@@ -144,3 +144,18 @@ async def engine(isolation, images):
 async def base_checkpoint(engine, images):
     """The base root in `engine`. Starting it boots a machine."""
     return await engine.import_root(images.base_root)
+
+
+@pytest.fixture(scope="session")
+def internet(isolation):
+    from tests.network.internet import Internet
+
+    return Internet(isolation.new_folder("internet"))
+
+
+@pytest.fixture(scope="session")
+def online(internet, start_session_server):
+    """A server set up as behind a company's mirror: it opens that host and trusts its CA."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", str(internet.bundle))
+        return start_session_server("--allow-private", "mirror.corp.test", "--trust-host-cas")

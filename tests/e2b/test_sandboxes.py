@@ -207,7 +207,7 @@ def test_one_idempotency_key_makes_one_sandbox(server):
     [
         ("POST", "/v2/sandboxes", {"network": {"egressProxy": {"address": "a.example:1080"}}}),
         ("POST", "/sandboxes", {"iam": {"tokens": {"aws": {}}}}),
-        ("DELETE", "/secrets/a", {}),
+        ("GET", "/api-keys", {}),
     ],
 )
 def test_missing_features_say_so(server, method, path, body):

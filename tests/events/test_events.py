@@ -4,7 +4,7 @@ import pytest
 from e2b import Sandbox
 
 from keiki.store import Database
-from keiki.store.events import EventTables
+from keiki.store.events import TEAM_BYTES, EventTables, append_events
 from tests.e2b.support import forks_of, refusal
 from tests.harness import wait_until
 from tests.harness.callers import api_of, new_key
@@ -84,13 +84,15 @@ def test_a_bad_query_is_named(server, query):
 
 def test_old_events_and_a_teams_excess_are_dropped(tmp_path):
     def row(team, position, time):
-        name = f"{team}{position}"
-        same = {"sandbox_id": "s", "kind": "k", "record": name}
+        name = f"{team}{time}"
+        same = {"sandbox_id": "s", "kind": "k", "record": name, "webhook_ids": []}
         return {"id": name, "team_id": team, "position": position, "time": time, **same}
 
     with closing(Database(tmp_path)) as database:
         tables = EventTables(database)
-        rows = [row("a", 1, 50), row("a", 2, 50), row("b", 1, 50), row("c", 1, 9)]
-        tables.append(rows, [], {"a": 1}, oldest=10)
+        rows = [row("a", 1, 20), row("a", TEAM_BYTES + 1, 30), row("b", 1, 20), row("c", 1, 9)]
+        with database.writing() as connection:
+            append_events(connection, rows)
+        tables.drop_older(10)
         kept = [tables.read(t, None, (), newest_first=True, offset=0, limit=9) for t in "abc"]
-        assert [[row["record"] for row in rows] for rows in kept] == [["a2"], ["b1"], []]
+        assert [[row["record"] for row in rows] for rows in kept] == [["a30"], ["b20"], []]

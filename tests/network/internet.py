@@ -81,6 +81,8 @@ class Internet:
         self.bundle.write_text(self.authority.certificate)
         self.queries = []
         """Every name that its DNS server was asked for."""
+        self.api = None
+        """A handler that a test sets, for all under /api/."""
         self.echoed = []
         """What each connection to the TCP echo port has sent."""
         sh(f"""
@@ -110,6 +112,7 @@ class Internet:
         app.router.add_get("/simple/greeting/", _index)
         app.router.add_get(f"/{_WHEEL}", _wheel)
         app.router.add_get("/bytes/{count}", _bytes)
+        app.router.add_route("*", "/api/{name}", self._api)
         app.router.add_get("/", _describe)
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
@@ -121,6 +124,9 @@ class Internet:
             await loop.create_datagram_endpoint(lambda answer=answer: _Datagrams(answer), place)
         self._ready.set()
         await asyncio.Future()
+
+    async def _api(self, request):
+        return await self.api(request)
 
     async def _echo(self, reader, writer):
         self.echoed.append(received := bytearray())

@@ -40,6 +40,8 @@ from keiki.core.records import (
     Snapshot,
 )
 from keiki.core.sandbox import Sandbox
+from keiki.core.secrets.injector import Injector
+from keiki.core.secrets.keeper import Secrets
 from keiki.core.settings import BaseRoot, Settings
 from keiki.core.snapshots import Snapshots, Stored, snapshot_of
 from keiki.core.states import State
@@ -71,6 +73,7 @@ class Core:
     library: Library
     """Templates and images."""
     volumes: Volumes
+    secrets: Secrets
 
     def __init__(
         self,
@@ -114,10 +117,16 @@ class Core:
             journal = Journal(tables, tasks)
             stack.push_async_callback(journal.close)
             vault = Vault(data_dir / "secrets.key")
-            events = EventLog(database, vault, settings, tasks)
+            events = EventLog(database, journal, vault, settings, tasks)
             stack.push_async_callback(events.close)
             egress = await stack.enter_async_context(Egress.open(settings.perimeter))
             core = cls(engine, egress, settings, access, journal, tasks, events)
+            core.secrets = Secrets(database, vault, tasks)
+            injector = Injector(core.secrets, core._supervisor.instances, settings, data_dir)
+            egress.interceptor, egress.interceptor_certificate = (
+                injector.serve,
+                injector.certificate,
+            )
             shelf = stack.enter_context(closing(Shelf(TemplateTable(database))))
             reloaded = startup.reloaded(
                 engine, tables, journal, core._supervisor, core._snapshots, shelf.layers
@@ -227,6 +236,7 @@ class Core:
         """
         caller.require(Operation.CREATE, *([Operation.EXEC] if spec.service else []))
         spec = limits.checked_spec(spec)
+        self.secrets.check_rules(caller, spec.network)
         if idempotency_key is None:
             sandbox_id = await self._create(caller, spec)
         else:
@@ -356,6 +366,7 @@ class Core:
         network = caller.settle_network(checked_network(network))
         network = replace(network, ingress=sandbox.network.ingress)
         caller.require_sandbox(sandbox.root_template, sandbox.resources, network)
+        self.secrets.check_rules(caller, network)
         await instance.settle()
         await asyncio.shield(self._supervisor.set_network(instance, network))
 

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 LOG_BYTES = 1024 * 1024
 """How much of each sandbox's log is kept."""
 _DELAY_SECONDS = 0.25
+_MAX_UNWRITTEN_EVENTS = 10_000
 
 SANDBOX_JSON = TypeAdapter(Sandbox)
 SNAPSHOT_JSON = TypeAdapter(Snapshot)
@@ -30,6 +31,7 @@ SNAPSHOT_JSON = TypeAdapter(Snapshot)
 
 class Journal:
     def __init__(self, tables: StateTables, tasks: Tasks) -> None:
+        self.on_events_written: Callable[[Sequence[Row]], None] = lambda _: None
         self._tables = tables
         self._tasks = tasks
         self._thread = ThreadPoolExecutor(1, "keiki-store")
@@ -65,6 +67,11 @@ class Journal:
         self._batch.snapshots[snapshot_id] = None
         self._schedule()
 
+    def put_event(self, row: Row) -> None:
+        """It is written in one transaction with the change that it tells of."""
+        self._batch.events.append(row)
+        self._schedule()
+
     def put_log(self, row: Row) -> None:
         """A flood is cut to its tail here, before it costs a write."""
         rows = self._logs.setdefault(row["sandbox_id"], deque())
@@ -80,7 +87,7 @@ class Journal:
 
     async def flush(self) -> None:
         """Return once all changes to sandboxes would survive the daemon. It waits for no disk."""
-        if self._batch.sandboxes or self._writing_sandboxes:
+        if self._batch.sandboxes or self._batch.events or self._writing_sandboxes:
             await self._tasks.finish(self._write_or_warn())
 
     async def read_log(self, sandbox_id: str, after: int) -> Sequence[Row]:
@@ -139,17 +146,19 @@ class Journal:
                     batch.log_floors[sandbox_id] = floor
             if not batch:
                 return
-            self._writing_sandboxes = bool(batch.sandboxes)
+            self._writing_sandboxes = bool(batch.sandboxes or batch.events)
             try:
                 await self._in_thread(lambda: self._tables.apply(batch))
             except HostError:
                 # State goes out with the next write. Logs would pile up, so they are let go.
                 self._batch.sandboxes = batch.sandboxes | self._batch.sandboxes
                 self._batch.snapshots = batch.snapshots | self._batch.snapshots
+                self._batch.events[:0] = batch.events[-_MAX_UNWRITTEN_EVENTS:]
                 self._batch.durable |= batch.durable
                 raise
             finally:
                 self._writing_sandboxes = False
+            self.on_events_written(batch.events)
 
     async def _in_thread(self, call: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, call)

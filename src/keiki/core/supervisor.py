@@ -158,13 +158,14 @@ class Supervisor:
             await instance.link.update(network)
             instance.sandbox.network = network
             instance.log.event("network policy replaced")
+            self.events.network_changed(instance.sandbox)
             self.record(instance)
         await self._journal.commit()
         if self._trusted(network) != self._trusted(before):
             await agent.trust(self._trusted(network))
 
     def _trusted(self, network: Network) -> str:
-        intercepting = self._egress.interceptor_certificate if network.rules else ""
+        intercepting = self._egress.interceptor_certificate() if network.rules else ""
         return self._settings.trusted_certificates + intercepting
 
     def _identity(self, instance: Instance) -> Identity:

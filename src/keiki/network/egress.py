@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 class Egress:
     def __init__(self, perimeter: Perimeter) -> None:
         """Use `open`."""
-        self.interceptor_certificate = ""
-        """An authority, in PEM, for sandboxes that have header rules to trust."""
+        self.interceptor_certificate: Callable[[], str] = str
+        """Gives an authority, in PEM, for sandboxes that have header rules to trust."""
         self._perimeter = perimeter
         self._router = Router()
         self._board = Switchboard(self._router, Chains(self._router))

@@ -3,11 +3,33 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Executable, Select, bindparam, func, select
+from sqlalchemy import Connection, Executable, Select, bindparam, func, select
 
 from keiki.store.database import Database
 from keiki.store.schema import deliveries, events, webhooks
-from keiki.store.state import Row
+
+Row = Mapping[Any, Any]
+
+TEAM_BYTES = 512 << 20
+"""How much of each team's events is kept."""
+
+
+def append_events(connection: Connection, rows: Sequence[Row]) -> None:
+    """Each row also has `webhook_ids`, which are owed a delivery."""
+    connection.execute(events.insert(), rows)
+    if any(row["webhook_ids"] for row in rows):
+        known = set(connection.execute(select(webhooks.c.id)).scalars())
+        # Due at 0, so that first attempts go in order, and ahead of all retries.
+        if owed := [
+            {"event_id": row["id"], "webhook_id": webhook_id, "position": row["position"]}
+            for row in rows
+            for webhook_id in known.intersection(row["webhook_ids"])
+        ]:
+            connection.execute(deliveries.insert().values(due_at=0, attempts="[]"), owed)
+    for team_id, end in {row["team_id"]: row["position"] for row in rows}.items():
+        if end > TEAM_BYTES:
+            passed = events.c.team_id == team_id, events.c.position <= end - TEAM_BYTES
+            connection.execute(events.delete().where(*passed))
 
 
 class EventTables:
@@ -19,21 +41,9 @@ class EventTables:
         query = select(events.c.team_id, func.max(events.c.position).label("end"))
         return {row["team_id"]: row["end"] for row in self._rows(query.group_by(events.c.team_id))}
 
-    def append(
-        self, rows: Sequence[Row], owed: Sequence[Row], floors: Mapping[str, int], oldest: float
-    ) -> None:
-        """Add events with their deliveries. Drop those up to a team's floor, and the too old."""
+    def drop_older(self, time: float) -> None:
         with self._database.writing(durable=False) as connection:
-            if rows:
-                connection.execute(events.insert(), rows)
-            if owed:
-                known = set(connection.execute(select(webhooks.c.id)).scalars())
-                if owed := [row for row in owed if row["webhook_id"] in known]:
-                    connection.execute(deliveries.insert(), owed)
-            for team_id, floor in floors.items():
-                passed = (events.c.team_id == team_id) & (events.c.position <= floor)
-                connection.execute(events.delete().where(passed))
-            connection.execute(events.delete().where(events.c.time < oldest))
+            connection.execute(events.delete().where(events.c.time < time))
 
     def read(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Table, bindparam, func, select
 
 from keiki.store.database import Database
+from keiki.store.events import append_events
 from keiki.store.schema import logs, sandboxes, snapshots
 
 Row = Mapping[Any, Any]
@@ -21,10 +22,11 @@ class Batch:
     logs: list[Row] = field(default_factory=list)
     log_floors: dict[str, int] = field(default_factory=dict)
     """By sandbox, the position up to which its log is dropped."""
+    events: list[Row] = field(default_factory=list)
     durable: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.sandboxes or self.snapshots or self.logs)
+        return bool(self.sandboxes or self.snapshots or self.logs or self.events)
 
 
 class StateTables:
@@ -54,6 +56,8 @@ class StateTables:
         with self._database.writing(durable=batch.durable) as connection:
             _put(connection, sandboxes, batch.sandboxes)
             _put(connection, snapshots, batch.snapshots)
+            if batch.events:
+                append_events(connection, batch.events)
             if batch.logs:
                 connection.execute(logs.insert().prefix_with("OR REPLACE"), batch.logs)
             if floors:

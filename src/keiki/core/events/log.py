@@ -1,11 +1,10 @@
-"""Each team's events, written in batches behind the calls that cause them."""
+"""Each team's events, and what each change to a sandbox says."""
 
 import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from keiki.core.events.event import (
@@ -18,6 +17,7 @@ from keiki.core.events.event import (
     moment,
 )
 from keiki.core.events.webhooks import Webhooks
+from keiki.core.journal import Journal
 from keiki.core.policy import Operation, Principal
 from keiki.core.sandbox import Sandbox
 from keiki.core.settings import Settings
@@ -30,50 +30,47 @@ from keiki.store.events import EventTables
 
 logger = logging.getLogger(__name__)
 
-TEAM_BYTES = 512 << 20
-"""How much of each team's events is kept."""
-_DELAY_SECONDS = 0.1
-_RETRY_SECONDS = 5
 _SWEEP_SECONDS = 3600
-_MAX_UNWRITTEN = 10_000
 _KILL_REASONS = {"killed": "request", "expired": "timeout"}
 
 
 class EventLog:
-    def __init__(self, database: Database, vault: Vault, settings: Settings, tasks: Tasks) -> None:
+    def __init__(
+        self, database: Database, journal: Journal, vault: Vault, settings: Settings, tasks: Tasks
+    ) -> None:
         self.webhooks = Webhooks(database, vault, settings, tasks)
         self._tables = EventTables(database)
-        self._tasks = tasks
+        self._journal = journal
         self._ends = defaultdict(int, self._tables.ends())
-        self._rows: list[Row] = []
-        self._owed: list[Row] = []
-        self._writing = asyncio.Lock()
-        self._schedule(_SWEEP_SECONDS)
+        self._sweeper = asyncio.create_task(self._keep_sweeping())
+        journal.on_events_written = self._wake_webhooks
 
     def emit(self, sandbox: Sandbox, kind: Kind, **details: Any) -> None:
         now = time.time()
         event = event_of(sandbox, kind, now, details)
         record = EVENT_JSON.dump_json(event)
         self._ends[sandbox.team_id] += len(record)
-        position = self._ends[sandbox.team_id]
-        if not self._rows:
-            self._timer.cancel()
-            self._schedule(_DELAY_SECONDS)
-        self._rows.append(
+        self._journal.put_event(
             {
                 "id": event.id,
                 "team_id": sandbox.team_id,
-                "position": position,
+                "position": self._ends[sandbox.team_id],
                 "sandbox_id": sandbox.id,
                 "kind": kind.value,
                 "time": now,
                 "record": record.decode(),
+                "webhook_ids": self.webhooks.subscribed(sandbox.team_id, kind),
             }
         )
-        # Due at 0, so that first attempts go in order, and ahead of all retries.
-        owed = {"event_id": event.id, "position": position, "due_at": 0, "attempts": "[]"}
-        for webhook_id in self.webhooks.subscribed(sandbox.team_id, kind):
-            self._owed.append({**owed, "webhook_id": webhook_id})
+
+    def network_changed(self, sandbox: Sandbox) -> None:
+        network = sandbox.network
+        egress = {
+            "allowed_cidrs": network.allow_cidrs,
+            "denied_cidrs": network.deny_cidrs,
+            "allowed_domains": network.allow_hosts,
+        }
+        self.emit(sandbox, Kind.UPDATED, network_egress=egress)
 
     def timeout_changed(self, sandbox: Sandbox) -> None:
         assert sandbox.end_at is not None
@@ -107,8 +104,7 @@ class EventLog:
     ) -> list[SandboxEvent]:
         """It includes every event of a call that has returned."""
         caller.require(Operation.READ)
-        if self._rows or self._writing.locked():
-            await self._tasks.finish(self._write())
+        await self._journal.flush()
         rows = await asyncio.to_thread(
             self._tables.read,
             caller.team.id,
@@ -121,31 +117,17 @@ class EventLog:
         return [EVENT_JSON.validate_json(row["record"]) for row in rows]
 
     async def close(self) -> None:
+        self._sweeper.cancel()
         await self.webhooks.close()
-        with suppress(HostError):
-            await self._write()
-        self._timer.cancel()
 
-    def _schedule(self, delay: float) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(delay, lambda: self._tasks.spawn(self._write()))
+    def _wake_webhooks(self, rows: Sequence[Row]) -> None:
+        self.webhooks.wake({webhook_id for row in rows for webhook_id in row["webhook_ids"]})
 
-    async def _write(self) -> None:
-        async with self._writing:
-            rows, owed, self._rows, self._owed = self._rows, self._owed, [], []
-            self._timer.cancel()
-            self._schedule(_SWEEP_SECONDS)
-            ends = {row["team_id"]: row["position"] for row in rows}
-            floors = {team: end - TEAM_BYTES for team, end in ends.items() if end > TEAM_BYTES}
-            oldest = time.time() - RETENTION_DAYS * 86400
+    async def _keep_sweeping(self) -> None:
+        while True:
             try:
-                await asyncio.to_thread(self._tables.append, rows, owed, floors, oldest)
+                oldest = time.time() - RETENTION_DAYS * 86400
+                await asyncio.to_thread(self._tables.drop_older, oldest)
             except HostError as error:
-                kept = len(rows) < _MAX_UNWRITTEN
-                logger.warning("%d events %s: %s", len(rows), "wait" if kept else "are lost", error)
-                if kept:
-                    self._rows[:0], self._owed[:0] = rows, owed
-                    self._timer.cancel()
-                    self._schedule(_RETRY_SECONDS)
-                raise
-            self.webhooks.wake({row["webhook_id"] for row in owed})
+                logger.warning("%s", error)
+            await asyncio.sleep(_SWEEP_SECONDS)

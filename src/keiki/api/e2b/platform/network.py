@@ -8,7 +8,8 @@ from typing_extensions import TypedDict
 
 from keiki.api.e2b.platform.unsupported import unsupported
 from keiki.api.ingress import ENVD_PORT
-from keiki.core import Core, Network
+from keiki.core import Network
+from keiki.core.secrets.placeholders import is_randomized
 from keiki.errors import InvalidError
 from keiki.network import HeaderRule, Ingress
 from keiki.network.policy import checked_network, is_range
@@ -36,11 +37,9 @@ class _Egress(_Input):
     rules: dict[str, list[Rule]] | None = None
     egress_proxy: dict[str, Any] | None = None
 
-    def policy(self, core: Core, internet: bool | None, ingress: Ingress) -> Network:
+    def policy(self, internet: bool | None, ingress: Ingress) -> Network:
         if self.egress_proxy:
             raise unsupported("Egress proxies")
-        if self.rules and core.egress.interceptor is None:
-            raise unsupported("Network rules that set headers")
         allowed = [_EVERYWHERE if each.strip() == "*" else each for each in self.allow_out or ()]
         network = Network(
             # Some clients send `true` unasked, so it means "as far as this key may".
@@ -94,9 +93,9 @@ class NetworkView(TypedDict, total=False):
     rules: dict[str, list[dict[str, dict[str, dict[str, str]]]]]
 
 
-def at_create(core: Core, config: NetworkConfig | None, internet: bool | None) -> Network:
+def at_create(config: NetworkConfig | None, internet: bool | None) -> Network:
     config = config or NetworkConfig.model_validate({})
-    return config.policy(core, internet, config.ingress())
+    return config.policy(internet, config.ingress())
 
 
 def view(network: Network) -> NetworkView:
@@ -117,7 +116,8 @@ def view(network: Network) -> NetworkView:
         shown["httpsPorts"] = list(ingress.https_ports)
     for rule in network.rules:
         rules = shown.setdefault("rules", {}).setdefault(rule.host, [])
-        rules.append({"transform": {"headers": dict(rule.headers)}})
+        headers = {name: value for name, value in rule.headers if not is_randomized(value)}
+        rules.append({"transform": {"headers": headers}})
     return shown
 
 

@@ -49,7 +49,7 @@ async def create_sandbox(call: Call, body: requests.NewSandbox) -> views.Sandbox
             auto_resume=body.auto_resume is not None and body.auto_resume.enabled,
             paused_retention=body.paused_retention_seconds,
         ),
-        network=network.at_create(call.core, body.network, body.allow_internet_access),
+        network=network.at_create(body.network, body.allow_internet_access),
     )
     key = call.request.headers.get("Idempotency-Key") or None
     sandbox = await call.core.create(call.caller, spec, idempotency_key=key)
@@ -183,5 +183,5 @@ async def resume_sandbox(
 @routes.add("PUT", f"{_ONE}/network", verb=Operation.CREATE, status=204, errors=(404, 409, 501))
 async def replace_network(call: Call, sandbox_id: SandboxId, body: network.NetworkUpdate) -> None:
     """Replace a running sandbox's egress policy. Connections that it forbids are cut."""
-    policy = body.policy(call.core, body.allow_internet_access, Ingress())
+    policy = body.policy(body.allow_internet_access, Ingress())
     await call.core.set_network(call.caller, sandbox_id, policy)

@@ -23,6 +23,5 @@ def _refuse(feature: str, *paths: str) -> None:
         add(refuse_below if "{" in path else refuse)
 
 
-_refuse("Secrets", f"/secrets{_BELOW}")
 _refuse("Statistics of webhooks", "/events/webhooks/{webhookID}/stats")
 _refuse("Routes for teams and keys", f"/teams{_BELOW}", f"/api-keys{_BELOW}")
