@@ -100,11 +100,13 @@ def test_retries_outlive_the_server_and_obey_its_new_rules(sender, receiver, hoo
     failed = wait_until(lambda: attempts(sender, hook))[0]
     assert (failed["status"], failed["responseHttpStatusCode"]) == ("failed", 307)
 
+    last = Sandbox.create(**sender.sdk).sandbox_id
     sender.stop(signal.SIGKILL)
     receiver.status, seen = 200, len(receiver.requests)
     sender.start("--allow-private", "mirror.example")
     wait_until(lambda: "--allow-private" in attempts(sender, hook)[-1]["errorMessage"])
     assert len(receiver.requests) == seen
+    assert [e["type"] for e in sender.api.get(f"/events/sandboxes/{last}").json()] == [CREATED]
 
     sender.api.patch(hook, json={"signatureSecret": "a newer one"}).raise_for_status()
     sender.restart(*OPEN)

@@ -23,7 +23,7 @@ class Vault:
         self._key_file = key_file
 
     def seal(self, value: str, owner: str) -> str:
-        if not self._key_file.exists():
+        if not os.path.lexists(self._key_file):
             self._make_key()
         nonce = os.urandom(_NONCE_BYTES)
         sealed = nonce + self._cipher.encrypt(nonce, value.encode(), owner.encode())

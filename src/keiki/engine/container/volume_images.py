@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from keiki.engine.container import linux
+from keiki.engine.container import linux, volume_ballast
 from keiki.engine.container.pool import Pool, mount_image, run
 from keiki.engine.container.threads import in_thread, to_completion
 from keiki.engine.container.volume_files import DEFAULT_OWNER, FOLDER_MODE, VolumeFiles
@@ -44,6 +44,7 @@ class VolumeImages:
         self._uses: dict[str, _Use] = {}
         self._recent: OrderedDict[str, None] = OrderedDict()
         self._lock = threading.Lock()
+        self._ballast = volume_ballast.Ballast(pool, self._image, self._top)
 
     async def create(self, volume_id: str, size: int) -> None:
         await self._do("create the volume", lambda: self._create(volume_id, size))
@@ -68,8 +69,6 @@ class VolumeImages:
             root = self._mount(volume_id, use)
             with self._lock:
                 use.users += 1
-                self._recent[volume_id] = None
-                self._recent.move_to_end(volume_id)
         try:
             self._unmount_stale()
             yield root
@@ -78,7 +77,8 @@ class VolumeImages:
                 use.users -= 1
 
     def close(self) -> None:
-        for volume_id, use in self._uses.items():
+        self._ballast.close()
+        for volume_id, use in list(self._uses.items()):
             self._unmount(volume_id, use)
 
     async def _do(self, doing: str, work: Callable[[], None]) -> None:
@@ -86,6 +86,12 @@ class VolumeImages:
             await to_completion(in_thread(work))
         except OSError as error:
             raise self._pool.explain(error, doing) from error
+
+    @contextmanager
+    def _top(self, volume_id: str) -> Iterator[Path]:
+        use = self._use(volume_id)
+        with use.lock:
+            yield self._mount(volume_id, use).parent
 
     def _use(self, volume_id: str) -> _Use:
         return self._uses.setdefault(volume_id, _Use())
@@ -151,12 +157,16 @@ class VolumeImages:
     def _mount(self, volume_id: str, use: _Use) -> Path:
         top = self._folder / volume_id
         root = top / f"{ROOT_PREFIX}{volume_id}"
+        with self._lock:
+            self._recent[volume_id] = None
+            self._recent.move_to_end(volume_id)
         if not use.mounted:
             if not self._image(volume_id).exists():
                 raise NotFoundError("The volume's data is missing from the data folder")
             top.mkdir(0o700, exist_ok=True)
             mount_image(self._image(volume_id), top, "ext4", "discard,errors=remount-ro")
             use.mounted = True
+            (top / volume_ballast.NAME).unlink(missing_ok=True)
         if not root.exists():
             if cloned := next(top.glob(f"{ROOT_PREFIX}*"), None):
                 return cloned.rename(root)
