@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from keiki.engine.container import (
     criu_images,
+    deleted_files,
     dump_failure,
     guest_processes,
     limits,
     mapped_locks,
+    mending,
     metrics,
-    unread,
     volume_holds,
 )
 from keiki.engine.container.berth import Berth
@@ -71,7 +72,7 @@ class Capture:
         self._images = self._folder / "images"
         self._lock_network = host.plain
         self._patience = list(_BACKLOG_SECONDS)
-        self._unread = unread.Unread()
+        self._notes = mending.Notes()
         self._processes: list[GuestProcess] = []
         self._files: tuple[tuple[str, ...], Seed] | None = None
         self._memory: LiveMemory | None = None
@@ -153,6 +154,7 @@ class Capture:
         async def when_dumped() -> None:
             nonlocal stopped
             written = await in_thread(criu_images.files_being_written, self._images)
+            await in_thread(deleted_files.rehome, self._images, f"/proc/{self._pid}/root")
             await both(self._take_files(written), self._take_memory())
             if self._stop:
                 await self._finish_dump(base)
@@ -184,9 +186,9 @@ class Capture:
         await in_thread(limits.require_fit, self._berth)
         if not self._lock_network and guest_processes.has_connections(self._pid):
             raise _NeedsLockError
-        self._unread = await in_thread(unread.find, self._processes)
+        self._notes = await in_thread(mending.take_notes, self._berth, self._processes)
         if self._patience and (
-            self._unread.events
+            self._notes.events
             or (self._lock_network and guest_processes.has_unaccepted_connections(self._pid))
         ):
             raise _BacklogError
@@ -227,7 +229,7 @@ class Capture:
     def _edit_images(self, regions: Sequence[Region], locks_network: bool) -> int:
         criu_images.make_portable(self._images)
         mapped_locks.keep(self._images)
-        unread.save(self._unread, self._images)
+        mending.save(self._notes, self._images)
         if not self._host.plain:
             criu_images.hand_over(self._images, regions)
             criu_images.drop_cgroups(self._images)

@@ -19,6 +19,7 @@ _RESOURCES = {
     ),
     r"corked dgram socket (\w+)": "has a corked UDP socket",
     r"netlink: The socket has data to read": "has a netlink socket with unread messages",
+    r"fsnotify: \sCan't dump that handle": "has an inotify watch on a deleted folder or file",
 }
 
 
@@ -28,6 +29,9 @@ def explain(errors: Sequence[str], host_pids: Sequence[int]) -> str:
         return "CRIU failed and logged no cause"
     named = (int("".join(found)) for line in errors for found in _PROCESS.findall(line))
     with suppress(OSError):  # it may have ended since
+        if errors[0].startswith("Zombies with threads"):
+            for pid in filter(_main_thread_has_ended, host_pids):
+                return f"{_name(pid)} has threads that outlive its main thread"
         if host_pid := next((pid for pid in named if _is_among(pid, host_pids)), None):
             return f"{_name(host_pid)} {_resource(host_pid, errors[0], host_pids)}"
     return "; ".join(list(dict.fromkeys(errors))[:3])
@@ -37,6 +41,11 @@ def _is_among(thread: int, host_pids: Sequence[int]) -> bool:
     with suppress(OSError):
         return any(int(task) in host_pids for task in os.listdir(f"/proc/{thread}/task"))
     return False
+
+
+def _main_thread_has_ended(host_pid: int) -> bool:
+    status = linux.read_text(f"/proc/{host_pid}/status")
+    return "\nState:\tZ" in status and "\nThreads:\t1\n" not in status
 
 
 def _name(host_pid: int) -> str:

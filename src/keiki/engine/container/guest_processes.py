@@ -4,7 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -77,6 +77,20 @@ def descriptors(host_pid: int) -> Iterator[tuple[int, str]]:
     for name in os.listdir(f"/proc/{host_pid}/fd"):
         with suppress(OSError):  # closed since, or its path is too long to tell
             yield int(name), os.readlink(f"/proc/{host_pid}/fd/{name}")
+
+
+@contextmanager
+def borrowed(host_pid: int, number: int) -> Iterator[int]:
+    """A descriptor for the very file that the process has open, with its position."""
+    pidfd = os.pidfd_open(host_pid)
+    try:
+        fd = linux.take_descriptor(pidfd, number)
+    finally:
+        os.close(pidfd)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 def survey(host_pids: Iterable[int]) -> list[GuestProcess]:

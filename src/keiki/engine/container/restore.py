@@ -10,8 +10,8 @@ from keiki.engine.container import (
     guest_processes,
     jail,
     linux,
+    mending,
     metrics,
-    unread,
     volume_mounts,
 )
 from keiki.engine.container.berth import Berth
@@ -55,9 +55,8 @@ async def restore(
             await in_thread(volume_mounts.attach, host, berth, first[1])
 
     async def about_to_run(_: int) -> None:
-        if unread.any_in(checkpoint.images):
-            pids = berth.cgroup.pids()
-            await in_thread(unread.make_up_for, checkpoint.images, first[0], pids, host.scratch)
+        if mending.is_needed(checkpoint.images):
+            await in_thread(mending.mend, berth, first[0], host.scratch)
 
     try:
         await converse(
