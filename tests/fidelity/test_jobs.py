@@ -122,9 +122,9 @@ async def test_tail_follows_a_log_by_name_also_through_a_rotation(box):
         await member.sh(f"echo {member.told[-1]} >> log")
         await member.until(f"grep -q {member.told[-1]} seen")
 
-    await box.spawn("touch log; exec tail -s 0.01 -n +1 -F log > seen")
+    await box.spawn("touch log; exec tail -s 0.01 --max-unchanged-stats=0 -n +1 -F log > seen")
     for member in await three_generations(box, log_a_line, width=1):
+        assert (await member.sh("cat seen")).split() == member.told
         await member.sh("mv log log.1")
         await log_a_line(member)
-        # A copy's files are on a new device, so tail may take the log for replaced and reread it.
-        assert list(dict.fromkeys((await member.sh("cat seen")).split())) == member.told
+        assert (await member.sh("cat seen")).split() == member.told

@@ -14,7 +14,11 @@ deleted_folder deleted_program half_read_folder locks event_descriptors pending_
 stopped_child_and_zombie orphan_of_a_session_that_ended child_older_than_its_parents_session
 terminal_with_unread_text descriptor_in_flight tcp_with_unread_data_and_half_closed
 unaccepted_unix_connection system_v_queue_and_semaphore watch_on_a_folder watch_on_a_deleted_file
-proc_file_of_a_process_that_ended netlink_socket
+proc_file_of_a_process_that_ended netlink_socket deleted_folder_whose_name_is_taken
+deleted_files_with_nowhere_to_be file_that_never_had_a_name listener_whose_path_was_deleted
+listener_bound_from_another_folder listener_keeps_its_owner pipe_reopened_by_its_path
+terminal_keeps_its_owner udp_and_ipv6 command_under_sudo process_in_a_chroot files_of_the_kernel
+watch_on_a_file_of_the_template watch_on_a_renamed_file
 """
 
 
@@ -70,6 +74,8 @@ async def test_a_lasting_failure_names_the_process_and_the_resource(boxes, base_
     await asyncio.gather(
         refused("unaccepted_unix_connection_with_data", r"{} has sent .* unix .*\(descriptor 4\)"),
         refused("traced_child", r"process \d+ \('python3'\) is being traced by {}"),
+        refused("process_whose_main_thread_ended", r"process \d+ .* outlive its main thread"),
+        refused("watch_on_a_deleted_folder", "{} has an inotify watch on a deleted folder"),
         refused("corked_udp_socket", r"{} has a corked UDP socket \(descriptor 3\)"),
         refused("netlink_socket_with_an_unread_reply", "{} has a netlink socket with unread"),
     )

@@ -96,6 +96,133 @@ def deleted_folder():
     assert not os.path.exists("gone")
 
 
+def deleted_folder_whose_name_is_taken():
+    os.mkdir("build")
+    fd = os.open("build", os.O_RDONLY)
+    os.rmdir("build"), os.mkdir("build")
+    yield
+    assert not os.path.samestat(os.fstat(fd), os.stat("build"))
+
+
+def deleted_files_with_nowhere_to_be():
+    os.makedirs("x/y/z"), os.mkdir("became_a_file")
+    names = "x/y/z/f", "became_a_file/f", "n" * 255
+    fds = [os.open(name, os.O_RDWR | os.O_CREAT) for name in names]
+    for fd in fds:
+        os.write(fd, b"kept")
+    subprocess.run(["rm", "-r", "x", "became_a_file", "n" * 255], check=True)
+    Path("became_a_file").touch()
+    yield
+    assert {os.pread(fd, 9, 0) for fd in fds} == {b"kept"}
+    assert not [name for name in os.listdir() if name == "x" or name.startswith("deleted.")]
+
+
+def file_that_never_had_a_name():
+    fd = os.open(".", os.O_RDWR | os.O_TMPFILE)
+    os.write(fd, b"kept")
+    yield
+    assert os.pread(fd, 9, 0) == b"kept"
+
+
+def listener_whose_path_was_deleted():
+    os.mkdir("sockets")
+    listener, client = listening(socket.AF_UNIX, os.path.abspath("sockets/s"))
+    accepted, _ = listener.accept()
+    os.unlink("sockets/s"), os.rmdir("sockets")
+    yield
+    client.sendall(b"on")
+    assert accepted.recv(9) == b"on"
+
+
+def listener_bound_from_another_folder():
+    os.mkdir("elsewhere"), os.chdir("elsewhere")
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("s")
+    listener.listen()
+    os.chdir("..")
+    yield
+    socket.socket(socket.AF_UNIX).connect("elsewhere/s")
+
+
+def listener_keeps_its_owner():
+    listener, client = listening(socket.AF_UNIX, os.path.abspath("owned.sock"))
+    os.chmod("owned.sock", 0o600)
+    accepted, _ = listener.accept()
+    yield
+    assert (os.stat("owned.sock").st_uid, os.stat("owned.sock").st_mode) == (1000, 0o140600)
+    client.sendall(b"on")
+    assert accepted.recv(9) == b"on"
+    fresh = socket.socket(socket.AF_UNIX)
+    fresh.connect("owned.sock")
+    credentials = listener.accept()[0].getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    assert struct.unpack("3i", credentials) == (os.getpid(), 1000, 1000)
+
+
+def pipe_reopened_by_its_path():
+    reading, writing = os.pipe()
+    yield
+    Path(f"/proc/self/fd/{writing}").write_text("again")
+    assert os.read(reading, 9) == b"again"
+
+
+def terminal_keeps_its_owner():
+    _, slave = pty.openpty()
+    yield
+    os.close(os.open(os.ttyname(slave), os.O_RDWR | os.O_NOCTTY))
+
+
+def udp_and_ipv6():
+    listener, client = listening(socket.AF_INET6, ("::1", 0))
+    accepted, _ = listener.accept()
+    udp = socket.socket(type=socket.SOCK_DGRAM)
+    udp.bind(("127.0.0.1", 0))
+    udp.connect(udp.getsockname())
+    yield
+    client.send(b"tcp"), udp.send(b"udp")
+    assert (accepted.recv(9), udp.recv(9)) == (b"tcp", b"udp")
+
+
+def command_under_sudo():
+    child = subprocess.Popen(["sudo", "sh", "-c", "echo; read _; id -u"], stdin=-1, stdout=-1)
+    child.stdout.readline()
+    yield
+    assert child.communicate(b"\n")[0] == b"0\n"
+
+
+def process_in_a_chroot():
+    script = "import os; os.chroot('/usr'); print(); input(); print(os.path.isdir('/share'))"
+    child = subprocess.Popen(["sudo", "python3", "-Suc", script], stdin=-1, stdout=-1)
+    child.stdout.readline()
+    yield
+    assert child.communicate(b"\n")[0] == b"True\n"
+
+
+def files_of_the_kernel():
+    names = "meminfo", "cpuinfo", "self/stat", "self/mountinfo", "net/dev", "sys/kernel/hostname"
+    paths = *(f"/proc/{name}" for name in names), "/sys/devices/system/cpu/online", "/dev/urandom"
+    fds = [os.open(path, os.O_RDONLY) for path in paths]
+    yield
+    assert all(os.pread(fd, 9, 0) for fd in fds)
+
+
+def watch_on_a_file_of_the_template():
+    fd = libc.inotify_init1(os.O_NONBLOCK)
+    assert libc.inotify_add_watch(fd, b".profile", 2) == 1
+    yield
+    Path(".profile").write_text("")
+    assert events(fd)
+
+
+def watch_on_a_renamed_file():
+    Path("before").touch()
+    fd = libc.inotify_init1(os.O_NONBLOCK)
+    assert libc.inotify_add_watch(fd, b"before", 2) == 1
+    os.rename("before", "after")
+    yield
+    Path("after").write_text("x")
+    assert events(fd)
+
+
 def deleted_program():
     subprocess.run(["cp", "/bin/cat", "cat"], check=True)
     child = subprocess.Popen(["./cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -310,6 +437,25 @@ def unaccepted_unix_connection_with_data():
     client.sendall(b"request")
     yield
     yield listener.accept()[0].recv(9).decode()
+
+
+def process_whose_main_thread_ended():
+    script = "import ctypes, os, threading as t; t.Thread(target=os.read, args=(0, 1)).start()"
+    child = subprocess.Popen(
+        ["python3", "-Sc", f"{script}; ctypes.CDLL(None).syscall(60, 0)"], stdin=-1
+    )
+    while "zombie" not in Path(f"/proc/{child.pid}/status").read_text():
+        time.sleep(0.01)
+    yield
+    child.kill(), child.wait()
+
+
+def watch_on_a_deleted_folder():
+    watching("dropped")
+    held = os.open("dropped", os.O_RDONLY)
+    os.rmdir("dropped")
+    yield
+    os.close(held)
 
 
 def traced_child():

@@ -3,6 +3,7 @@
 import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 from dialogue import answer
 
@@ -22,6 +23,9 @@ db.executescript("pragma journal_mode=wal; create table words(word); begin immed
 
 def add(word):
     db.execute("commit")
+    # Had SQLite taken this for another file, closing it would delete the log that `db` writes to.
+    with closing(sqlite3.connect("words.db", isolation_level=None)) as second:
+        second.execute("update words set word = word")
     db.execute("begin immediate")
     db.execute("insert into words values (?)", [word])
     *seen, lock = subprocess.check_output([sys.executable, "-Sc", OTHER_PROCESS], text=True).split()
