@@ -109,7 +109,8 @@ def test_retries_outlive_the_server_and_obey_its_new_rules(sender, receiver, hoo
     assert [e["type"] for e in sender.api.get(f"/events/sandboxes/{last}").json()] == [CREATED]
 
     sender.api.patch(hook, json={"signatureSecret": "a newer one"}).raise_for_status()
-    sender.restart(*OPEN)
+    sender.stop(signal.SIGKILL)
+    sender.start(*OPEN)
     wait_until(lambda: attempts(sender, hook)[-1]["status"] == "success")
     paths, headers, bodies, statuses = zip(*receiver.requests, strict=True)
     assert len(set(paths)) == len(set(bodies)) == statuses.count(200) == 1
