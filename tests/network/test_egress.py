@@ -12,7 +12,7 @@ import dns.query
 import dns.rcode
 import pytest
 
-from keiki.network import HeaderRule, Network, Perimeter, chains
+from keiki.network import HeaderRule, Network, Perimeter, chains, ruleset
 from keiki.network.egress import Egress
 from keiki.network.guest import GATEWAY_IP, GUEST_IP
 from tests.harness import wait_until
@@ -305,3 +305,20 @@ def test_a_guest_is_cut_off_without_its_daemon_and_wired_again_by_the_next(guest
         assert echoes(one.connect(WEB)) and one.refused(OTHER)
         local.sendall(b"still here")
         assert inner.accept()[0].recv(100) == b"still here"
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        [(WEB, 10000 + number) for number in range(ruleset.MAX_FLOWS + 100)],
+        [(GATEWAY_IP, 53)] * 2 * ruleset.DNS_BURST,
+    ],
+    ids=["connections", "queries"],
+)
+def test_a_guest_past_its_limits_is_told_and_its_siblings_go_on(guest, places):
+    greedy, sibling = guest(OPEN), guest(OPEN)
+    with greedy.socket(socket.SOCK_DGRAM) as sock:
+        for place in places:
+            sock.sendto(b"", place)
+    greedy.logged("past the limit")
+    assert sibling.look_up("web.test") == [WEB] and echoes(sibling.connect(WEB))

@@ -1,6 +1,7 @@
 """Egress from real sandboxes, through both dialects."""
 
 import json
+import signal
 
 import pytest
 from e2b import ALL_TRAFFIC, CommandExitException
@@ -166,3 +167,18 @@ def test_copies_of_a_closed_sandbox_keep_its_policy_and_limit_and_have_their_own
         assert online.crucible.exec(name, "curl", WEB).exit_code == REFUSED
         assert online.crucible.exec(name, "curl", "web.test").exit_code == UNKNOWN_NAME
         assert online.crucible.exec(name, "python", "-c", "b'x' * 200_000_000").exit_code != 0
+
+
+def test_a_sandbox_that_outlives_its_server_gets_its_policy_and_ports_back(
+    create, online, internet, monkeypatch
+):
+    sandbox = create()
+    sandbox.update_network({"allow_out": ["web.test"], "deny_out": [ALL_TRAFFIC]})
+    sandbox.commands.run("python -m http.server -d /etc 8000", background=True).disconnect()
+    online.stop(signal.SIGKILL)
+    monkeypatch.setenv("SSL_CERT_FILE", str(internet.bundle))
+    online.start()
+    assert curl(sandbox, "https://web.test").startswith("web.test")
+    assert curl(sandbox, OTHER) == REFUSED
+    host = {"Host": f"8000-{sandbox.sandbox_id}.localhost"}
+    wait_until(lambda: GATEWAY_IP in online.api.get("/resolv.conf", headers=host).text)

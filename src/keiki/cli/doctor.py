@@ -13,6 +13,7 @@ from keiki.core import Core, Operation, SandboxSpec, Settings
 from keiki.core.agent import Command
 from keiki.errors import HostError, KeikiError
 from keiki.images import Images
+from keiki.network import namespaces
 
 HEAP_MIB = 64
 COPIES = 3
@@ -33,6 +34,7 @@ def doctor() -> None:
     if not all(results):
         sys.exit("CRIU and forking were not tried. Fix the above and run this again.")
     images = daemon.prepare_process()
+    namespaces.enter_new()  # The trial makes its link and its rules where nobody else is.
     _report("CRIU", lambda: f"{images.criu.version} in {images.criu.root}")
     if not _report("Fork", lambda: asyncio.run(_try_fork(images))):
         sys.exit(1)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -24,7 +25,7 @@ from keiki.network.uplink import Uplink
 T = TypeVar("T")
 
 _MAX_PROXIED = 65536
-_SETTLE_PAUSE_SECONDS = 0.2
+_REST_FACTOR, _MAX_REST_SECONDS = 10, 2
 
 logger = logging.getLogger(__name__)
 
@@ -115,11 +116,13 @@ class Egress:
     async def _keep_settled(self, way: Uplink, changed: asyncio.Event) -> None:
         while await changed.wait():
             changed.clear()
+            start = time.monotonic()
             try:
                 await self._settle(way)
             except (HostError, OSError) as error:
                 logger.warning("Cannot follow a change to the host's network: %s", error)
-            await asyncio.sleep(_SETTLE_PAUSE_SECONDS)
+            # Some hosts change a huge rule set all day.
+            await asyncio.sleep(min(_REST_FACTOR * (time.monotonic() - start), _MAX_REST_SECONDS))
 
     async def _remove(self, way: Uplink) -> None:
         try:

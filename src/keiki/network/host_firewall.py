@@ -32,8 +32,8 @@ class Survey:
     borrowed: dict[str, set[str]] = field(default_factory=dict)
     """By Keiki table, the host's links on which forwarding is on only for Keiki's sake."""
     intact: set[str] = field(default_factory=set)
-    chains: list[tuple[_Json, list[_Json]]] = field(default_factory=list)
-    """Other programs' forwarding chains, each with the rules that a Keiki has put there."""
+    chains: list[tuple[_Json, dict[int, str]]] = field(default_factory=list)
+    """Other programs' forwarding chains, each with Keiki's passes: a link for each handle."""
 
 
 def survey() -> Survey:
@@ -51,7 +51,8 @@ def survey() -> Survey:
             rules = _list(
                 "rule", {"chain": {"family": family, "table": table, "name": chain["name"]}}
             )
-            found.chains.append((chain, [r for r in rules if OURS.fullmatch(r.get("comment", ""))]))
+            passes = {rule["handle"]: link for rule in rules if (link := _passed_by(rule))}
+            found.chains.append((chain, passes))
     return found
 
 
@@ -97,11 +98,11 @@ def settle_passes(found: Survey, name: str | None, live: Collection[str]) -> Non
     for chain, passes in found.chains:
         place = {"family": chain["family"], "table": chain["table"], "chain": chain["name"]}
         commands += [
-            {"delete": {"rule": {**place, "handle": rule["handle"]}}}
-            for rule in passes
-            if rule["comment"] not in live
+            {"delete": {"rule": {**place, "handle": handle}}}
+            for handle, link in passes.items()
+            if link not in live
         ]
-        if name and chain.get("policy") == "drop" and all(r["comment"] != name for r in passes):
+        if name and chain.get("policy") == "drop" and name not in passes.values():
             # iptables can still read a table with rules as plain as these.
             for key in "iifname", "oifname":
                 match = {"match": {"op": "==", "left": {"meta": {"key": key}}, "right": name}}
@@ -110,6 +111,16 @@ def settle_passes(found: Survey, name: str | None, live: Collection[str]) -> Non
     if commands:
         _nft_json(commands)
     _settle_legacy_passes(name, live)
+
+
+def _passed_by(rule: _Json) -> str | None:
+    steps = rule["expr"]
+    link = (
+        str(steps[0].get("match", {}).get("right")) if steps and isinstance(steps[0], dict) else ""
+    )
+    # Saving and restoring with iptables turns a comment into a step that nft cannot show.
+    marked = rule.get("comment") == link or any("xt" in step for step in steps)
+    return link if OURS.fullmatch(link) and marked and "accept" in steps[-1] else None
 
 
 def _settle_legacy_passes(name: str | None, live: Collection[str]) -> None:

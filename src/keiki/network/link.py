@@ -86,7 +86,7 @@ class Link:
             board.chains.give_back(chain)
         self.network = network
         for task, allowed in self._connections.items():
-            if not allowed():
+            if self._chain and not allowed():
                 task.cancel()
 
     def close(self) -> None:

@@ -4,6 +4,8 @@ import asyncio
 import errno
 import socket
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 from keiki.errors import ForbiddenError, InvalidError
@@ -16,6 +18,8 @@ Range = IPv4Network | IPv6Network
 
 SETTING = "--allow-private"
 _ATTEMPT_SECONDS = 10
+# A client can name a slow domain, which must not hold up the threads that all else shares.
+_LOOKUPS = ThreadPoolExecutor(32, "keiki-lookup")
 
 PRIVATE = Ranges.of(
     (
@@ -111,9 +115,9 @@ def is_public(address: Address) -> bool:
 
 
 async def lookup(name: str, family: int = socket.AF_UNSPEC) -> list[str]:
-    loop = asyncio.get_running_loop()
+    ask = partial(socket.getaddrinfo, name, None, family, socket.SOCK_STREAM)
     try:
-        places = await loop.getaddrinfo(name, None, family=family, type=socket.SOCK_STREAM)
+        places = await asyncio.get_running_loop().run_in_executor(_LOOKUPS, ask)
     except UnicodeError:
         raise socket.gaierror(socket.EAI_NONAME, "Not a valid name") from None
     return list(dict.fromkeys(str(place[4][0]) for place in places))

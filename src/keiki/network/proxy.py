@@ -17,7 +17,7 @@ from keiki.network.dns_proxy import DnsProxy
 from keiki.network.link import Link
 from keiki.network.perimeter import dial_any
 from keiki.network.policy import HeaderRule, Names
-from keiki.network.streams import relay
+from keiki.network.streams import readable, relay
 
 _HELLO_SECONDS = 30
 _SO_ORIGINAL_DST = 80
@@ -97,7 +97,7 @@ async def _peek(client: socket.socket) -> tuple[str | None, bool]:
         with suppress(TimeoutError):
             async with asyncio.timeout(_HELLO_SECONDS):
                 while len(data) < hello.MAX_BYTES:
-                    await _readable(client)
+                    await readable(client)
                     before, data = data, client.recv(hello.MAX_BYTES, socket.MSG_PEEK)
                     if len(data) == len(before):
                         break
@@ -108,12 +108,3 @@ async def _peek(client: socket.socket) -> tuple[str | None, bool]:
     finally:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
     return None, False
-
-
-async def _readable(sock: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sock, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(sock)

@@ -3,11 +3,12 @@
 import asyncio
 import socket
 import struct
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
-_CHUNK_BYTES = 256 * 1024
+_CHUNK_BYTES = 512 * 1024
 _ACCEPT_RETRY_SECONDS = 0.1
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -79,18 +80,51 @@ async def relay(client: socket.socket, server: socket.socket) -> None:
         raise
 
 
-async def _pump(source: socket.socket, sink: socket.socket) -> None:
+async def readable(sock: socket.socket) -> None:
     loop = asyncio.get_running_loop()
+    await _ready(sock.fileno(), loop.add_reader, loop.remove_reader)
+
+
+async def _writable(sock: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(sock.fileno(), loop.add_writer, loop.remove_writer)
+
+
+async def _ready(fd: int, watch: Callable[..., None], unwatch: Callable[[int], bool]) -> None:
+    watch(fd, (ready := asyncio.Event()).set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(fd)
+
+
+@cache
+def _buffer_of(thread: int) -> memoryview:
+    return memoryview(bytearray(_CHUNK_BYTES))
+
+
+async def _pump(source: socket.socket, sink: socket.socket) -> None:
+    """Takes from the source only what the sink has accepted, so a stalled peer holds no memory."""
+    buffer = _buffer_of(threading.get_ident())
     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sink.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    while data := await loop.sock_recv(source, _CHUNK_BYTES):
+    while True:
         try:
-            await loop.sock_sendall(sink, data)
+            if not (count := source.recv_into(buffer, 0, socket.MSG_PEEK)):
+                break
+        except BlockingIOError:
+            await readable(source)
+            continue
+        try:
+            sent = sink.send(buffer[:count])
+        except BlockingIOError:
+            await _writable(sink)
+            continue
         except ConnectionError:
             # The sink may have answered before it closed: let the other pump deliver that.
             return
-        # Neither call yields while its socket is ready, and the loop serves everyone.
-        await asyncio.sleep(0)
+        source.recv_into(buffer, sent, socket.MSG_TRUNC)
+        await (asyncio.sleep(0) if sent == count else _writable(sink))  # The loop serves everyone.
     with suppress(OSError):
         sink.shutdown(socket.SHUT_WR)
 

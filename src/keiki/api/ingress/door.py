@@ -16,7 +16,7 @@ MAX_CONNECTIONS = 1024
 """Requests at once into one sandbox, past which they wait, and as many WebSockets."""
 MAX_HEAD_BYTES = 64 * 1024
 _IDLE_SECONDS = 1  # Less than any common server waits, so that it never closes under a request.
-_BUFFER_BYTES = 512 * 1024
+_BUFFER_BYTES = 128 * 1024
 
 
 class Door:

@@ -16,9 +16,10 @@ from keiki.api.ingress.addressing import Target
 from keiki.api.ingress.door import MAX_HEAD_BYTES, Door
 from keiki.core import Sandbox
 
-_STATUS_LINE = re.compile(r"HTTP/1\.[01] ([1-5][0-9]{2})(?: .*)?")
+_STATUS_LINE = re.compile(r"HTTP/1\.[01] (101|[2-5][0-9]{2})(?: .*)?")
 _HEADER_LINE = re.compile(r"([!#-'*+.^-`|~0-9A-Za-z-]+):[ \t]*([^\x00-\x08\x0a-\x1f]*)")
 _UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
+_ENCODING = "Transfer-Encoding"
 _CHUNK_BYTES = 256 * 1024
 
 
@@ -49,6 +50,8 @@ class Exchange:
         async with self.door.http.request(
             request.method, url, headers=sent, data=body, allow_redirects=False
         ) as reply:
+            if reply.status < 200 or (reply.content_length and _ENCODING in reply.headers):
+                raise ValueError("the reply could be read in two ways")
             kept = headers.for_client(reply.headers, self.target)
             if reply.content_length and reply.content.is_eof() and request.method != "HEAD":
                 whole = await reply.read()
@@ -67,7 +70,7 @@ class Exchange:
             writer.write(_head(f"GET {path} HTTP/1.1", sent))
             status, received = _parse(await reader.readuntil(b"\r\n\r\n"))
             kept = headers.for_client(received, self.target)
-            if status != 101:
+            if status >= 200:
                 size = int(kept.pop("Content-Length", "0"))
                 body = await reader.readexactly(size) if size <= MAX_HEAD_BYTES else b""
                 return web.Response(status=status, headers=kept, body=body)

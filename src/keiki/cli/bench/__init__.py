@@ -18,7 +18,7 @@ from keiki.errors import InvalidError
 from keiki.images import Images
 
 # Each names a module of this package that has `async def rows(rig) -> AsyncIterator[Row]`.
-GROUPS = ("fork", "memory", "lifecycle", "transfer", "templates")
+GROUPS = ("fork", "memory", "lifecycle", "transfer", "network", "templates")
 
 
 def bench(
