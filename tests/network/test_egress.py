@@ -12,7 +12,7 @@ import dns.query
 import dns.rcode
 import pytest
 
-from keiki.network import HeaderRule, Network, Perimeter, chains, ruleset
+from keiki.network import HeaderRule, Network, Perimeter, chains, policy, ruleset
 from keiki.network.egress import Egress
 from keiki.network.guest import GATEWAY_IP, GUEST_IP
 from tests.harness import wait_until
@@ -140,6 +140,12 @@ def test_allowing_beats_denying(guest):
     one = guest(Network(full_egress=True, deny_cidrs=("11.22.33.80/31",), allow_cidrs=(WEB,)))
     assert echoes(one.connect(WEB)) and echoes(one.connect(DNS)) and one.refused(OTHER)
     assert one.look_up("other.test") == [OTHER]
+
+
+def test_the_largest_policy_is_enforced(guest):
+    denied = (*(f"11.{n // 256}.{n % 256}.1" for n in range(policy.MAX_RULES - 1)), OTHER)
+    one = guest(Network(full_egress=True, deny_cidrs=denied))
+    assert echoes(one.connect(WEB)) and one.refused(OTHER)
 
 
 def test_a_list_of_addresses_opens_no_names(guest):

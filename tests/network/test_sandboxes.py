@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 
 import pytest
 from e2b import ALL_TRAFFIC, CommandExitException
@@ -175,7 +176,9 @@ def test_a_sandbox_that_outlives_its_server_gets_its_policy_and_ports_back(
     sandbox = create()
     sandbox.update_network({"allow_out": ["web.test"], "deny_out": [ALL_TRAFFIC]})
     sandbox.commands.run("python -m http.server -d /etc 8000", background=True).disconnect()
+    links = set(socket.if_nameindex())
     online.stop(signal.SIGKILL)
+    wait_until(lambda: set(socket.if_nameindex()) < links, "the server's link to go with it")
     monkeypatch.setenv("SSL_CERT_FILE", str(internet.bundle))
     online.start()
     assert curl(sandbox, "https://web.test").startswith("web.test")
