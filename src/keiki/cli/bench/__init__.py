@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -55,6 +56,9 @@ def bench(
 
     async def run(folder: Path, images: Images) -> list[Row]:
         rows = []
+        asyncio.get_running_loop().add_signal_handler(
+            signal.SIGTERM, signal.raise_signal, signal.SIGINT
+        )
         async with Rig.open(folder, images, runs) as rig:
             for module in modules:
                 async for row in module.rows(rig):

@@ -17,7 +17,7 @@ MIB = 1 << 20
 _KERNEL_MEMORY = ("Slab", "PageTables", "KernelStack", "Percpu", "VmallocUsed")
 _USER_MEMORY = ("AnonPages", "Cached")
 _QUIET_CORES = 0.15
-_SETTLE_SECONDS = 10
+_SETTLE_SECONDS = 3
 
 
 @dataclass
