@@ -59,6 +59,8 @@ def test_tables_pictures_and_charts(notebook):
     assert base64.b64decode(plot.png).startswith(b"\x89PNG")
     bars = [(bar.label, float(bar.value)) for bar in plot.chart.elements]
     assert (plot.chart.title, bars) == ("T", [("a", 3), ("b", 4)])
+    (saved,) = notebook.run_code("plt.plot([1]); plt.savefig('a.png'); plt.close()").results
+    assert saved.png
     assert notebook.run_code("{'a': [1]}").results[0].json == {"a": [1]}
 
 
@@ -85,7 +87,12 @@ def test_contexts_are_separate_kernels(notebook):
     [
         ("python", "import os; x = 7", "print(x, os.environ['SET'])", "while True: pass"),
         ("bash", "x=7", 'echo $x "$SET"', "sleep 600"),
-        ("js", "const x = await 7", "console.log(x, process.env.SET)", "for (;;);"),
+        (
+            "js",
+            "import os, { EOL as end } from 'os'\nconst x = await 6 + end.length",
+            "console.log(x, process.env.SET)",
+            "for (;;);",
+        ),
     ],
 )
 def test_each_language_has_variables_and_survives_a_timeout(notebook, language, assign, show, spin):

@@ -184,6 +184,11 @@ class Contexts:
                     self._defaults[language] = await self.create(language, HOME)
         return self._defaults[language]
 
+    def reserve_default(self, language: str) -> None:
+        """Clients find it listed, and its first cell starts its kernel."""
+        context = Context(language, _kernel_for(language), HOME)
+        self._by_id[context.id] = self._defaults[language] = context
+
     async def create(self, language: str | None, cwd: str) -> Context:
         language, cwd = _canonical(language), os.path.normpath(os.path.join(HOME, cwd))
         if len(self._by_id) >= MAX_CONTEXTS:

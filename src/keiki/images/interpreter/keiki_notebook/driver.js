@@ -32,6 +32,15 @@ globalThis[show] = (value, failed) => {
   if (!failed) return value === undefined ? {} : { result: util.inspect(value) };
   return { error: [value?.name ?? "Error", String(value?.message ?? value), String(value?.stack ?? "")] };
 };
+// Only modules may have import statements, so each becomes a call.
+globalThis[Symbol.for("keiki.import")] = (name) => import(name);
+const IMPORT = /^import\s+(?:([\w$]+)\s*,?\s*)??(?:\*\s*as\s+([\w$]+)|(\{[^{}]*\}))?(?:\s*from\s*)?(["'][^"'\n]+["']);?/gm;
+const withoutImports = (code) => code.replace(IMPORT, (statement, first, all, some, name, at) => {
+  if (code.slice(0, at).split("`").length % 2 === 0) return statement; // Inside a template string.
+  const loaded = `await globalThis[Symbol.for("keiki.import")](${name})`;
+  const targets = [first && `{ default: ${first} }`, all, some?.replace(/\s+as\s+/g, ": ")];
+  return targets.filter(Boolean).map((to) => `const ${to} = ${loaded};`).join(" ") || `void ${loaded};`;
+});
 const global = new Promise((resolve) =>
   session.post("Runtime.evaluate", { expression: "globalThis" }, (_, r) => resolve(r.result.objectId)));
 
@@ -53,7 +62,7 @@ readline.createInterface({ input: new net.Socket({ fd: requests, writable: false
       session.post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
       send(outcome);
     });
-    const options = { expression: code, replMode: true, awaitPromise: true, objectGroup: "cell" };
+    const options = { expression: withoutImports(code), replMode: true, awaitPromise: true, objectGroup: "cell" };
     session.post("Runtime.evaluate", options, (failure, reply) => {
       if (failure) return done({ error: ["Interrupted", failure.message, ""] });
       const { value, unserializableValue, objectId: id } = reply.exceptionDetails?.exception ?? reply.result;

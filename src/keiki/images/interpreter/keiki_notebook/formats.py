@@ -1,11 +1,15 @@
 """The forms of a result that E2B's clients expect beyond IPython's own."""
 
+import functools
 import json
 import sys
 from typing import Any
 
+import IPython.display
 from IPython.core.formatters import BaseFormatter, JSONFormatter
 from traitlets import ObjectName, Unicode
+
+from .imports import after_import
 
 
 def register(shell: Any) -> None:
@@ -13,6 +17,20 @@ def register(shell: Any) -> None:
     for kind in (_Table, _Chart, _Json):
         formatter = kind(parent=display)
         display.formatters[formatter.format_type] = formatter
+    after_import("PIL.Image", _show_what_is_saved)
+
+
+def _show_what_is_saved(module: Any) -> None:
+    """As on E2B, a picture saved under a name is a result too. That includes `plt.savefig`."""
+    save = module.Image.save
+
+    @functools.wraps(save)
+    def save_and_show(image: Any, fp: Any, *arguments: Any, **options: Any) -> None:
+        save(image, fp, *arguments, **options)
+        if isinstance(fp, str):
+            IPython.display.display(image)
+
+    module.Image.save = save_and_show
 
 
 def _is(value: object, module: str, name: str) -> bool:

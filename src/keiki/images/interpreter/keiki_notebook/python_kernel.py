@@ -1,6 +1,7 @@
 """IPython's kernel, aware of the sandbox around it."""
 
 import os
+import sys
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
@@ -15,6 +16,8 @@ class PythonKernel(IPythonKernel):
         super().__init__(**options)
         self._variables = Variables()
         self._hidden: dict[str, str | None] = {}
+        # Cells import from the working folder, which ranks just after the standard library.
+        sys.path.insert(next(n for n, path in enumerate(sys.path) if "-packages" in path), "")
         formats.register(self.shell)
         seeds.watch()
         self.shell.events.register("pre_run_cell", self._before)

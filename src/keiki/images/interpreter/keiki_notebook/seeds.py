@@ -2,19 +2,18 @@
 
 import functools
 import random
-import sys
 from collections.abc import Callable
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from .imports import after_import
 
 _unseeded: dict[str, Callable[[], None]] = {}
 
 
 def watch() -> None:
     _watch(random, "setstate")
-    sys.meta_path.insert(0, _NumpyWatcher())
+    after_import("numpy.random", lambda module: _watch(module, "set_state"))
 
 
 def refresh() -> None:
@@ -39,20 +38,3 @@ def _watch(module: ModuleType, restorer: str) -> None:
 
     for name in ("seed", restorer):
         setattr(module, name, noting(getattr(module, name)))
-
-
-class _NumpyWatcher(MetaPathFinder):
-    """numpy is not imported ahead, so that a cell can still install another version of it."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "numpy.random" else None
-        if spec:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_watch(module: ModuleType) -> None:
-                execute(module)
-                _watch(module, "set_state")
-
-            loader.exec_module = execute_and_watch
-        return spec

@@ -124,6 +124,7 @@ class Restart(Handler):
 async def main() -> None:
     contexts = Contexts()
     await contexts.default("python")
+    contexts.reserve_default("javascript")
     routes = {
         "/health": Health,
         "/execute": Execute,
