@@ -96,7 +96,11 @@ def test_an_image_needs_no_shell_and_no_glibc(crucible, tmp_path, kind):
     assert crucible.exec(copy["id"], "/hello").stdout == b"hello\n"
 
     (tmp_path / "note").write_text("copied")
-    Template.build(Template(file_context_path=tmp_path).from_image(kind).copy("note", "."), kind)
+    Template.build(
+        Template(file_context_path=tmp_path).from_image(kind).copy("note", "."),
+        kind,
+        skip_cache=True,
+    )
     assert Sandbox.create(kind).files.read("note") == "copied"
     assert Template.delete(kind)
 
@@ -141,13 +145,15 @@ def test_pull_policies_and_credentials(puller, registry):
 
 
 def test_a_template_from_a_private_image(puller, registry):
-    name = registry.push("private", docker_save(busybox(), Env=["PATH=/opt/bin:/bin"]))
+    apk = tar(file("bin/apk", '#!/bin/sh\necho "$@" > /asked'))
+    name = registry.push("private", docker_save(busybox(), apk, Env=["PATH=/opt/bin:/bin"]))
     with pytest.raises(BuildException, match="unauthorized"):
         Template.build(Template().from_image(name), "private", **puller.sdk)
     template = Template().from_image(name, *LOGIN).run_cmd("echo $(whoami) $PATH > built")
     Template.build(template, "private", **puller.sdk)
     sandbox = Sandbox.create("private", **puller.sdk)
     assert sandbox.commands.run("cat ~/built").stdout == "user /opt/bin:/bin\n"
+    assert sandbox.files.read("/asked").startswith("add --no-cache bash sudo git curl")
 
 
 @pytest.mark.heavy

@@ -576,6 +576,7 @@ class Core:
 
     def _resident_mib(self, team_id: str) -> int:
         held = {stored.held for stored in self._snapshots.of_team(team_id)}
+        held |= self.library.held_for(team_id)
         for instance in self._supervisor.instances.values():
             if instance.saved and instance.sandbox.team_id == team_id:
                 held.add(instance.saved)

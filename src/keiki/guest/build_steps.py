@@ -6,12 +6,14 @@ A program of its own, run as root: `build_steps OPERATION ARGUMENT...`.
 from __future__ import annotations
 
 import contextlib
+import gzip
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import zlib
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -92,7 +94,10 @@ def copy(source: str, destination: str, workdir: str, user: str, owner: str, mod
             below = parts[-1:]
         return os.path.normpath(os.path.join(destination, *below))
 
-    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|*", bufsize=1 << 16) as archive:
+    # tarfile's own inflating copies its whole buffer for every header, so many files are slow.
+    stdin = open(0, "rb", 1 << 16)  # noqa: SIM115
+    stream = gzip.GzipFile(fileobj=stdin) if stdin.peek(2).startswith(b"\x1f\x8b") else stdin
+    with tarfile.open(fileobj=stream, mode="r|*") as archive:
         for member in archive:
             path = target_of(member.name, member.isdir())
             if member.isdir() and os.path.isdir(path):
@@ -166,7 +171,7 @@ def _write(path: str, text: str, mode: int) -> None:
 if __name__ == "__main__":
     try:
         globals()[sys.argv[1]](*sys.argv[2:])
-    except tarfile.TarError as error:
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         sys.exit(f"The upload is not a whole tar archive: {error}")
     except (Refusal, OSError) as error:
         sys.exit(str(error))

@@ -91,7 +91,7 @@ class Images:
                 digest = await space.resolve(reference, credentials, self._dial)
                 if not self._with_digest(caller, digest):
                     await space.download(reference, digest, self._dial)
-                return await self._add(caller, space, digest, [full_name])
+                return await self._add(caller, space, digest, [full_name], imported=False)
 
     async def load(self, caller: Principal, data: AsyncIterable[bytes], name: str | None) -> Image:
         """Import an archive. With no `name`, the image takes those that the archive gives it."""
@@ -102,7 +102,10 @@ class Images:
                 await uploads.receive(data, file, MAX_ARCHIVE_BYTES)
             digest = await space.load()
             names = names or [str(oci.Reference.parse(each)) for each in await space.names()]
-            return await self._add(caller, space, digest, names)
+            return await self._add(caller, space, digest, names, imported=True)
+
+    def is_imported(self, caller: Principal, name: str) -> bool:
+        return bool((image := self._find(caller, name)) and image.imported)
 
     async def template(self, caller: Principal, digest: str) -> Stored:
         """What `TEMPLATE_PREFIX + digest` names: the image booted, with nothing running."""
@@ -148,7 +151,13 @@ class Images:
         return next(iter(found), None)
 
     async def _add(
-        self, caller: Principal, space: oci.Workspace, digest: str, names: list[str]
+        self,
+        caller: Principal,
+        space: oci.Workspace,
+        digest: str,
+        names: list[str],
+        *,
+        imported: bool,
     ) -> Image:
         shelf = self._shelf
         async with self._turns.setdefault((caller.team.id, digest), asyncio.Lock()):
@@ -156,6 +165,7 @@ class Images:
                 caller.require(Operation.DELETE)
             image = self._with_digest(caller, digest) or await self._unpack(caller, space, digest)
             losers = [i for i in self._of_team(caller) if i is not image and {*i.names} & {*names}]
+            image.imported = imported
             image.names = list(dict.fromkeys([*names, *image.names]))
             for loser in losers:
                 loser.names = [name for name in loser.names if name not in names]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keiki.core.errors import TeamLimitError, TemplateNotFoundError
+from keiki.core.held import Held
 from keiki.core.policy import Operation, Principal
 from keiki.core.records import BASE, DEFAULT_TAG, Network
 from keiki.core.snapshots import Snapshots, Stored
@@ -91,6 +92,13 @@ class Library:
         template.last_spawned_at = time.time()
         context = build.stage.context
         return self._shelf.stored(build.warm, template.id, template.alias, build.resources, context)
+
+    def held_for(self, team_id: str) -> set[Held]:
+        """The warm snapshots of the team's templates, whose memory counts as the team's."""
+        shelf = self._shelf
+        own = (template for template in shelf.templates.values() if template.team_id == team_id)
+        layers = (build.warm for template in own for build in shelf.kept_builds(template))
+        return {shelf.held[layer] for layer in layers if layer and layer in shelf.held}
 
     def start_build(self, caller: Principal, reference: str, build_id: str, recipe: Recipe) -> None:
         """It runs on after the return."""
@@ -225,7 +233,8 @@ class Library:
         caller = order.caller
         if recipe.from_image:
             order.log.say(f"FROM {recipe.from_image}")
-            when: Pull = "always" if recipe.force else "missing"
+            again = recipe.force and not self.images.is_imported(caller, recipe.from_image)
+            when: Pull = "always" if again else "missing"
             image = await self.images.pull(caller, recipe.from_image, recipe.credentials, when)
             return await builder.from_image(image)
         name = recipe.from_template or BASE

@@ -141,3 +141,4 @@ class Image:
     created_at: float
     layers: list[str]
     """Its files, then its warm snapshot once a sandbox has needed one."""
+    imported: bool = False

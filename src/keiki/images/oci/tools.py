@@ -1,6 +1,7 @@
 """skopeo and umoci, each run in a jail, because they parse what a client or a registry sends."""
 
 import asyncio
+import os
 import re
 import shutil
 import socket
@@ -16,6 +17,7 @@ NOBODY = 65534
 RESERVE_BYTES = 1 << 30
 """What an image must leave free on the disk, however well it compresses."""
 
+_RESERVE_INODES = 100_000
 _PATH = "/usr/local/bin:/usr/bin:/usr/sbin"
 _JAIL = str(Path(__file__).with_name("jail.py"))
 _NAMESPACES = ("unshare", "--mount", "--net", "--ipc", "--pid", "--kill-child")
@@ -31,9 +33,11 @@ class ImageError(KeikiError):
 
 
 def require_room(folder: Path) -> None:
-    if shutil.disk_usage(folder).free < RESERVE_BYTES:
+    disk = os.statvfs(folder)
+    out_of_inodes = disk.f_files and disk.f_favail < min(_RESERVE_INODES, disk.f_files // 10)
+    if disk.f_bavail * disk.f_frsize < RESERVE_BYTES or out_of_inodes:
         raise CapacityError(
-            f"The server's disk has less than {RESERVE_BYTES >> 30} GiB free",
+            f"The server's disk has less than {RESERVE_BYTES >> 30} GiB free, or few inodes",
             hint="Delete images, templates or snapshots.",
         )
 

@@ -34,7 +34,7 @@ globalThis[show] = (value, failed) => {
 };
 // Only modules may have import statements, so each becomes a call.
 globalThis[Symbol.for("keiki.import")] = (name) => import(name);
-const IMPORT = /^import\s+(?:([\w$]+)\s*,?\s*)??(?:\*\s*as\s+([\w$]+)|(\{[^{}]*\}))?(?:\s*from\s*)?(["'][^"'\n]+["']);?/gm;
+const IMPORT = /^[ \t]*import\s+(?:([\w$]+)\s*,?\s*)??(?:\*\s*as\s+([\w$]+)|(\{[^{}]*\}))?(?:\s*from\s*)?(["'][^"'\n]+["']);?/gm;
 const withoutImports = (code) => code.replace(IMPORT, (statement, first, all, some, name, at) => {
   if (code.slice(0, at).split("`").length % 2 === 0) return statement; // Inside a template string.
   const loaded = `await globalThis[Symbol.for("keiki.import")](${name})`;
