@@ -68,8 +68,9 @@ async def test_nothing_that_is_drawn_from_the_kernel_repeats(box):
     assert len(drawn_at) > 2 * len(family)
 
 
-async def test_a_programs_own_generator_goes_on_alike_in_every_copy(box):
-    await box.spawn("exec python3 -uc 'import random\nwhile 1: input(); print(random.random())'")
+@pytest.mark.parametrize("draw", ["random.random()", "int.from_bytes(ssl.RAND_bytes(16))"])
+async def test_a_programs_own_generator_goes_on_alike_in_every_copy(box, draw):
+    await box.spawn(f"exec python3 -uc 'import random, ssl\nwhile 1: input(); print({draw})'")
     await box.ask("")
     assert len({await member.ask("") for member in (box, *await box.fork(2))}) == 1
 

@@ -13,7 +13,10 @@ async def require_sharing(source, program, record):
     total, own = sharing.measure(copy, sibling, program)
     fraction = 1 - own.total() / total.total()
     parts = ", ".join(f"{kind} {own[kind] / 256:.1f} of {total[kind] / 256:.1f}" for kind in total)
-    record(f"{program}: {fraction:.1%} shared. Copied, in MiB: {parts}")
+    record(f"{program}: {fraction:.1%} shared. Its own, in MiB: {parts}")
+    # This has shared-memory segments whole, of which the copy may not have touched a page yet.
+    copied = copy.machine.berth.origin.manifest.memory.plain_bytes
+    record(f"Each restore of its sandbox copies {copied / 2**20:.1f} MiB")
     assert fraction >= 0.9
 
 
@@ -21,7 +24,7 @@ async def require_sharing(source, program, record):
 def record(capsys):
     def show(line):
         with capsys.disabled():
-            print(f"\n{line}")
+            print(f"\n{line}", end=" ")
 
     return show
 
