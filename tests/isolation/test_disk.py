@@ -101,7 +101,7 @@ def test_files_count_at_any_depth_and_links_are_not_followed(tmp_path):
     with open(os.open("deep", os.O_WRONLY | os.O_CREAT, dir_fd=fd), "wb") as file:
         file.write(bytes(4 * MIB))
     os.close(fd)
-    assert 6 * MIB <= disk_use.visible_bytes(upper, [tmp_path]) < 7 * MIB
+    assert 6 * MIB <= disk_use.visible_bytes(upper, disk_use.stack_of((tmp_path,))) < 7 * MIB
 
 
 async def _can_write(guest, mib):

@@ -10,10 +10,11 @@ import os
 import stat
 import subprocess
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from keiki.engine.container import linux
 from keiki.engine.container.file_tree import FOLDER
@@ -23,7 +24,7 @@ from keiki.engine.container.upper_changes import MAX_NESTING
 
 _OPAQUE = "trusted.overlay.opaque"
 _REDIRECT = "trusted.overlay.redirect"
-_LAYERS_REMEMBERED = 512
+_STACKS_KEPT_UNUSED = 8
 _DELETED = " (deleted)"
 
 
@@ -49,12 +50,26 @@ class OpenFile:
     """Since it last changed."""
 
 
-def visible_bytes(upper: Path, layers: Sequence[Path]) -> int:
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """What some layers show. Machines that hold one share it, and the stacks beneath it."""
+
+    root: _Folder
+    beneath: "Stack | None"
+
+
+@functools.lru_cache(_STACKS_KEPT_UNUSED)
+def stack_of(layers: tuple[Path, ...]) -> Stack:
     """`layers` are topmost first, and end with the imported root."""
-    below = _NOTHING
-    for depth in reversed(range(len(layers) - 1)):  # from the bottom, so that none recurses far
-        below = _remembered(tuple(layers[depth:-1]))
-    top = _stacked(upper, below)
+    stack = Stack(_NOTHING, None)
+    for depth in reversed(range(len(layers) - 1)):
+        known = _stacks.get(layers[depth:])
+        stack = _stacks[layers[depth:]] = known or Stack(_stacked(layers[depth], stack.root), stack)
+    return stack
+
+
+def visible_bytes(upper: Path, lower: Stack) -> int:
+    top = _stacked(upper, lower.root)
     return top.unlinked_bytes + sum(file.size for file in top.linked)
 
 
@@ -77,6 +92,7 @@ def open_files(processes: Iterable[Holder], device: int) -> tuple[int, list[Open
 
 
 _NOTHING = _Folder()
+_stacks: WeakValueDictionary[tuple[Path, ...], Stack] = WeakValueDictionary()
 
 
 def _links(process: Holder) -> Iterator[str]:
@@ -87,11 +103,6 @@ def _links(process: Holder) -> Iterator[str]:
             if line.endswith(_DELETED):
                 start, end = (int(part, 16) for part in line.split()[0].split("-"))
                 yield f"/proc/{process.pid}/map_files/{start:x}-{end:x}"
-
-
-@functools.lru_cache(_LAYERS_REMEMBERED)
-def _remembered(layers: tuple[Path, ...]) -> _Folder:
-    return _stacked(layers[0], _remembered(layers[1:]) if layers[1:] else _NOTHING)
 
 
 def _stacked(top: Path, below: _Folder) -> _Folder:

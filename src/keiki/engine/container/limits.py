@@ -118,7 +118,8 @@ class Limits:
         self._disk_bytes: int | None = None
         self._recount_disk_at = host.watcher.written + _LEAST_DISK_GROWTH
         """In bytes written to the pool by anyone."""
-        self._quota_is_lowered = False
+        self._quota_is_lowered = berth.adopted and host.quotas is not None  # for all we know
+        self._lower: disk_use.Stack | None = None
 
     def new_cpu_seconds(self) -> float:
         before, self._cpu_seconds = self._cpu_seconds, self._cgroup.cpu_seconds()
@@ -133,6 +134,7 @@ class Limits:
         if self._disk.outdated:
             watcher = self._host.watcher
             pressed = watcher.disk_is_full or (self._disk_bytes or 0) > self._disk_limit
+            pressed |= self._quota_is_lowered
             if pressed or self._disk.due or watcher.written > self._recount_disk_at:
                 self._disk.start()
         return any(count.outdated or count.running for count in (self._memory, self._disk))
@@ -235,8 +237,9 @@ class Limits:
                 self._tell_seldom(f"Disk full: {cause}")
 
     def _measure_disk(self) -> tuple[int, list[OpenFile]]:
-        layers = [self._host.layers.files(layer) for layer in self._berth.origin.manifest.layers]
-        visible = disk_use.visible_bytes(self._berth.upper.files, layers)
+        layers = map(self._host.layers.files, self._berth.origin.manifest.layers)
+        self._lower = self._lower or disk_use.stack_of(tuple(layers))
+        visible = disk_use.visible_bytes(self._berth.upper.files, self._lower)
         device = os.stat(f"/proc/{self._agent}/root").st_dev
         deleted, files = disk_use.open_files(memory_use.holders(self._cgroup.pids()), device)
         return visible + deleted, files
