@@ -35,7 +35,7 @@ class Notes:
 
 
 def take_notes(berth: Berth, processes: Iterable[GuestProcess]) -> Notes:
-    notes, room, pipes, first = Notes(), MAX_NAMES, set(), berth.ids.first
+    notes, room, pipes, first = Notes(), MAX_NAMES, set(), berth.first_id
     for process in processes:
         host_pid, files = process.host_pid, {}
         for number, link in guest_processes.descriptors(host_pid):
@@ -76,7 +76,7 @@ def is_needed(images: Path) -> bool:
 def mend(berth: Berth, first_pid: int, scratch: Path) -> None:
     """Call when the copy is restored and has not yet run."""
     notes = _format().validate_json((berth.origin.images / _FILE).read_bytes())
-    namespace, first = os.readlink(f"/proc/{first_pid}/ns/pid"), berth.ids.first
+    namespace, first = os.readlink(f"/proc/{first_pid}/ns/pid"), berth.first_id
     on_host = {
         guest_processes.guest_pid(pid): pid
         for pid in berth.cgroup.pids()
