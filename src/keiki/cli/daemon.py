@@ -10,7 +10,7 @@ import resource
 import shlex
 import signal
 import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 
@@ -32,14 +32,14 @@ DRAIN_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
-def prepare_process() -> Images:
+def prepare_process(base_packages: Sequence[str] = ()) -> Images:
     """Call before any thread exists, or only this one would get the private mounts."""
     isolate_mounts()
     os.umask(0o022)
     _keep_freed_memory()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return prepare_aloud()
+    return prepare_aloud(base_packages)
 
 
 def _keep_freed_memory() -> None:
@@ -63,7 +63,7 @@ def run(
     e2b_socket: socket.socket,
     crucible_socket: socket.socket,
 ) -> None:
-    images = prepare_process()
+    images = prepare_process(settings.base_packages)
     address = _address(site, e2b_socket, crucible_socket)
 
     async def serve() -> None:

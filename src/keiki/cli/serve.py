@@ -22,6 +22,7 @@ def serve(
     port: Port = 3000,
     crucible_port: Port = 7878,
     max_sandboxes: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 4096,
+    base_packages: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     spares: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=64))] = 2,
     no_auth: Annotated[bool, Parameter(negative=())] = False,
     allow_private: Annotated[tuple[str, ...], Parameter(negative=())] = (),
@@ -48,6 +49,8 @@ def serve(
         The port of crucible's API. 0 picks a free one.
     max_sandboxes
         How many sandboxes may run at once. Paused ones do not count.
+    base_packages
+        A Debian package to add to the `base` template. Repeat it for more.
     spares
         How many restored copies to keep ready of each template that is in frequent use.
     no_auth
@@ -98,6 +101,7 @@ def serve(
 
         settings = Settings(
             max_sandboxes=max_sandboxes,
+            base_packages=base_packages,
             spares=spares,
             on_stop=on_stop,
             no_auth=no_auth,

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 
 from keiki.errors import HostError
 from keiki.images import Cache, Images, interpreter, prepare
@@ -29,7 +30,7 @@ def require_root() -> None:
         )
 
 
-def prepare_aloud() -> Images:
+def prepare_aloud(base_packages: Sequence[str] = ()) -> Images:
     started = time.monotonic()
 
     def show(step: str) -> None:
@@ -38,6 +39,6 @@ def prepare_aloud() -> Images:
     # KeyboardInterrupt would wait for the builds. They die with us, and the cache stays sound.
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return prepare(progress=show)
+        return prepare(progress=show, base_packages=base_packages)
     finally:
         signal.signal(signal.SIGINT, previous)

@@ -21,6 +21,8 @@ class Settings:
     """Authorities, in PEM, that every sandbox trusts besides its image's."""
     on_stop: Literal["keep", "pause", "kill"] = "kill"
     """What becomes of running sandboxes when the core closes."""
+    base_packages: tuple[str, ...] = ()
+    """Debian packages that the `base` template has besides its own."""
     spares: int = 0
     """Restores to keep ready for each template that is in frequent use."""
     sample_seconds: float = 5.0

@@ -1,8 +1,10 @@
 """The root file system of the `base` template."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from keiki.errors import InvalidError
 from keiki.images import debian
 from keiki.images.cache import Cache, Entry, fingerprint
 
@@ -68,6 +70,9 @@ find var/log -type f -delete
 
 def ensure_root(cache: Cache, kind: str = "base", extra_packages: Sequence[str] = ()) -> Entry:
     """The base root, or under another `kind` one with more packages. Its label is its digest."""
+    for name in extra_packages:
+        if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]+", name):
+            raise InvalidError(f"{name!r} is not the name of a Debian package.")
     options = (
         "--variant=apt",
         f"--include={','.join([*PACKAGES, *extra_packages])}",

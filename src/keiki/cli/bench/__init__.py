@@ -19,7 +19,7 @@ from keiki.errors import InvalidError
 from keiki.images import Images
 
 # Each names a module of this package that has `async def rows(rig) -> AsyncIterator[Row]`.
-GROUPS = ("fork", "memory", "lifecycle", "transfer", "network", "templates")
+GROUPS = ("fork", "memory", "workloads", "lifecycle", "transfer", "network", "templates")
 
 
 def bench(

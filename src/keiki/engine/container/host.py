@@ -51,8 +51,10 @@ class Host:
             self._install_runtime()
             self.scratch = self.pool.shared / "scratch"
             """For what no restart needs."""
-            self.pool.discard(self.scratch)
-            self.scratch.mkdir(0o711)
+            self.scratch.mkdir(0o711, exist_ok=True)
+            # Each restore rewrites its log here, which on the pool would start a write to the disk.
+            linux.mount("scratch", self.scratch, "tmpfs", linux.MS_NOSUID, "mode=711")
+            stack.callback(linux.unmount, self.scratch)
             self.id_ranges = IdRanges(self.scratch, self.cgroup.folders["pids"])
             stack.callback(self.id_ranges.close)
             (mount_point := self.scratch / "jail").mkdir()

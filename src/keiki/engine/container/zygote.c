@@ -176,8 +176,11 @@ static int become_worker(const struct request *request, const int *fds, int coun
         setfsuid(0);
         prctl(PR_SET_DUMPABLE, 0);
     }
-    /* Only criu's helpers come from libc's fork. */
-    if (request->kind == RESTORE) pthread_atfork(hide_regions, show_regions, be_root);
+    /* criu's helpers need no regions. They all precede the guest, and the last uses libc's fork. */
+    if (request->kind == RESTORE) {
+        hide_regions();
+        pthread_atfork(hide_regions, show_regions, be_root);
+    }
     if (request->locks_network && !request->plain) dlopen(NFTABLES, RTLD_NOW | RTLD_GLOBAL);
     dumping = request->kind == DUMP;
     signal(SIGCHLD, SIG_DFL);
