@@ -12,6 +12,7 @@ from keiki.core.errors import (
 from keiki.core.facade import Core
 from keiki.core.policy import Operation, Policy, Principal, Team
 from keiki.core.records import (
+    CopySpec,
     Lifecycle,
     LogPage,
     LogRecord,
@@ -29,6 +30,7 @@ from keiki.network import PortMapping
 
 __all__ = [
     "BaseRoot",
+    "CopySpec",
     "Core",
     "Lifecycle",
     "LogPage",

@@ -16,6 +16,7 @@ from keiki.core import limits, metrics, starter, startup
 from keiki.core.access import Access
 from keiki.core.admission import Admission
 from keiki.core.agent import Agent
+from keiki.core.branching import Diffs, Lineage, Mapper, Replacer
 from keiki.core.errors import SnapshotNotFoundError, StateError, TemplateNotFoundError
 from keiki.core.events.event import Kind
 from keiki.core.events.log import EventLog
@@ -30,6 +31,7 @@ from keiki.core.paging import page_of
 from keiki.core.policy import Operation, Principal
 from keiki.core.records import (
     DEFAULT_TAG,
+    CopySpec,
     LogPage,
     LogSource,
     LogStream,
@@ -95,9 +97,13 @@ class Core:
         self._supervisor = Supervisor(
             engine, egress, settings, self._admission, journal, tasks, events
         )
-        self._starter = starter.Starter(self._supervisor, self._admission, journal)
         self._snapshots = Snapshots(journal, tasks)
+        self._starter = starter.Starter(self._supervisor, self._admission, journal, self._snapshots)
         self._idempotency = Idempotency()
+        self.replacer = Replacer(self._supervisor, self._snapshots, journal, tasks)
+        self.diffs = Diffs(engine, self._supervisor, self._snapshots)
+        self.lineage = Lineage(engine, self._supervisor, self._snapshots)
+        self.mapper = Mapper(self, self._supervisor)
 
     @classmethod
     @asynccontextmanager
@@ -252,11 +258,14 @@ class Core:
         *,
         count: int,
         timeout: float | None,
+        specs: Sequence[CopySpec] = (),
+        on_captured: Callable[[], object] = lambda: None,
     ) -> list[Sandbox | KeikiError]:
         """Copy a running or paused sandbox. Each copy succeeds or fails alone.
 
         It raises only before any copy exists: StateError while the source is pausing, resuming
-        or being killed, CapacityError or EngineError if the capture fails.
+        or being killed, CapacityError or EngineError if the capture fails. `specs`, if given,
+        has one for each copy.
         """
         caller.require(Operation.FORK)
         limits.check_count(count)
@@ -264,11 +273,15 @@ class Core:
         caller.require_fork_count(count)
         source = self._supervisor.find(sandbox_id, caller.team.id)
         source.require_steady("forked")
-        copies = [starter.forked(caller, source.sandbox, index) for index in range(count)]
+        copies = [
+            starter.forked(caller, source.sandbox, index, spec)
+            for index, spec in enumerate(specs or [CopySpec()] * count)
+        ]
 
         async def capture() -> Held:
             with (held := await self._supervisor.capture(source, memory=True)) as checkpoint:
                 require_copyable(checkpoint, copies[0].mounts, "forked")
+                on_captured()
                 return held.share()
 
         with metrics.measured("fork"):

@@ -65,6 +65,10 @@ def check_env(env: Mapping[str, str]) -> None:
         _check_size(what, {name: value}, MAX_ENV_ENTRY_BYTES)
 
 
+def check_metadata(metadata: Mapping[str, str]) -> None:
+    _check_size("metadata", metadata, MAX_METADATA_BYTES)
+
+
 def checked_spec(spec: SandboxSpec) -> SandboxSpec:
     """The spec in canonical form."""
     check_timeout(spec.timeout)
@@ -72,7 +76,7 @@ def checked_spec(spec: SandboxSpec) -> SandboxSpec:
     check_range("memory in MiB", spec.memory_mib, MIN_MEMORY_MIB, MAX_MEMORY_MIB)
     check_range("disk in MiB", spec.min_disk_mib, 0, MAX_DISK_MIB)
     check_publish(spec.publish)
-    _check_size("metadata", spec.metadata, MAX_METADATA_BYTES)
+    check_metadata(spec.metadata)
     check_retention(spec.lifecycle.paused_retention)
     if spec.lifecycle.auto_resume and not spec.lifecycle.pause_memory:
         raise InvalidError("auto-resume needs a pause that keeps memory")

@@ -8,7 +8,19 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from keiki.core.states import State
 
-_OPERATIONS = ("create", "fork", "capture", "start", "pause", "resume", "snapshot", "kill")
+_OPERATIONS = (
+    "create",
+    "fork",
+    "capture",
+    "start",
+    "pause",
+    "resume",
+    "snapshot",
+    "kill",
+    "rollback",
+    "promote",
+    "diff",
+)
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 _seconds = Histogram(
@@ -24,7 +36,8 @@ SANDBOXES: dict[State, Gauge] = {
     state: _sandboxes.labels(state) for state in State if state is not State.ENDED
 }
 ENDED = {
-    reason: _ended.labels(reason) for reason in ("killed", "expired", "died", "undelivered", "lost")
+    reason: _ended.labels(reason)
+    for reason in ("killed", "expired", "died", "undelivered", "lost", "promoted")
 }
 REFUSED = {
     reason: _refused.labels(reason)

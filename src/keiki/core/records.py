@@ -52,6 +52,16 @@ class SandboxSpec:
 
 
 @dataclass(frozen=True)
+class CopySpec:
+    """How one fork differs from its source. The mappings are laid over the source's."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    egress: bool = True
+    """False cuts it. True keeps the source's policy."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A stored checkpoint that sandboxes start from. The `base` template is one too."""
 
@@ -70,6 +80,8 @@ class Snapshot:
     has_memory: bool
     env: Mapping[str, str]
     network: Network
+    ancestors: tuple[str, ...] = field(default=(), kw_only=True)
+    """As a sandbox's."""
     user: str = DEFAULT_USER
     workdir: str | None = None
 

@@ -19,6 +19,10 @@ class Samples:
     def __bool__(self) -> bool:
         return bool(self._packed)
 
+    @property
+    def latest(self) -> Sample | None:
+        return Sample(*_PACKED.unpack(self._packed[-_PACKED.size :])) if self else None
+
     def restart(self) -> None:
         """A new machine counts its CPU time from zero."""
         self._clock, self._cpu_seconds = time.monotonic(), 0.0

@@ -35,6 +35,10 @@ class Sandbox:
     parent_id: str | None = None
     """The sandbox that it was forked from."""
     source_snapshot_id: str | None = None
+    ancestors: tuple[str, ...] = ()
+    """The sandboxes and snapshots above it that existed when it started, nearest first."""
+    first_tree: str = field(default="", repr=False)
+    """The files that it started with, which it holds for diffs."""
     index: int = 0
     """Which of one request's copies it is."""
     generation: int = 0

@@ -38,6 +38,7 @@ def snapshot_of(source: Sandbox, name: str | None, tag: str, has_memory: bool) -
         id=new_id(),
         team_id=source.team_id,
         source_id=source.id,
+        ancestors=(source.id, *source.ancestors),
         root_template=source.root_template,
         generation=source.generation,
         name=name,
@@ -63,6 +64,9 @@ class Snapshots:
     def of_team(self, team_id: str | None) -> list[Stored]:
         """None gives the templates."""
         return [stored for stored in self._by_id.values() if stored.snapshot.team_id == team_id]
+
+    def __contains__(self, snapshot_id: str) -> bool:
+        return snapshot_id in self._by_id
 
     def matching(self, team: Team, reference: str) -> list[Stored]:
         """The team's snapshots with that ID or name. A name with no tag matches every tag."""

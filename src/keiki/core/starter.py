@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import replace
 
+from keiki.core import limits
 from keiki.core.admission import Admission
 from keiki.core.agent import ServiceSpec
 from keiki.core.held import Held
@@ -14,7 +15,7 @@ from keiki.core.instance import Instance
 from keiki.core.journal import Journal
 from keiki.core.mounts import inherited
 from keiki.core.policy import Principal
-from keiki.core.records import Lifecycle, SandboxSpec, Snapshot
+from keiki.core.records import CopySpec, Lifecycle, SandboxSpec, Snapshot
 from keiki.core.sandbox import Sandbox
 from keiki.core.supervisor import Supervisor
 from keiki.engine.interface import Checkpoint
@@ -69,12 +70,18 @@ def forked_from_snapshot(
         published=tuple(publish),
         parent_id=None if template else snapshot.source_id,
         source_snapshot_id=None if template else snapshot.id,
+        ancestors=() if template else (snapshot.id, *snapshot.ancestors),
         index=index,
         generation=0 if template else snapshot.generation + 1,
     )
 
 
-def forked(caller: Principal, source: Sandbox, index: int) -> Sandbox:
+def forked(caller: Principal, source: Sandbox, index: int, spec: CopySpec) -> Sandbox:
+    env, metadata = source.env, source.metadata
+    if spec.env:
+        limits.check_env(env := {**env, **spec.env})
+    if spec.metadata:
+        limits.check_metadata(metadata := {**metadata, **spec.metadata})
     return Sandbox(
         id=new_id(),
         team_id=caller.team.id,
@@ -83,14 +90,15 @@ def forked(caller: Principal, source: Sandbox, index: int) -> Sandbox:
         alias=source.alias,
         root_template=source.root_template,
         resources=source.resources,
-        metadata=source.metadata,
-        env=source.env,
+        metadata=metadata,
+        env=env,
         lifecycle=source.lifecycle,
-        network=source.network,
+        network=source.network if spec.egress else source.network.without_egress(),
         mounts=inherited(source.mounts),
         user=source.user,
         workdir=source.workdir,
         parent_id=source.id,
+        ancestors=(source.id, *source.ancestors),
         index=index,
         generation=source.generation + 1,
     )
@@ -99,7 +107,14 @@ def forked(caller: Principal, source: Sandbox, index: int) -> Sandbox:
 class Starter:
     """Until the reply, new sandboxes are STARTING, and nobody can see or reach them."""
 
-    def __init__(self, supervisor: Supervisor, admission: Admission, journal: Journal) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        admission: Admission,
+        journal: Journal,
+        snapshot_ids: Container[str],
+    ) -> None:
+        self._snapshot_ids = snapshot_ids
         self._journal = journal
         self._supervisor = supervisor
         self._admission = admission
@@ -220,6 +235,11 @@ class Starter:
     def _deliver(self, instance: Instance, timeout: float | None) -> None:
         sandbox = instance.sandbox
         sandbox.created_at = time.time()
+        sandbox.ancestors = tuple(
+            each
+            for each in sandbox.ancestors
+            if each in self._supervisor.instances or each in self._snapshot_ids
+        )
         sandbox.tokens[sandbox.key_id] = new_token()  # Now, which saves the reply a second write.
         if sandbox.parent_id and not sandbox.source_snapshot_id:
             event = f"forked from sandbox {sandbox.parent_id}"

@@ -58,19 +58,23 @@ async def reloaded(
     """Keep the engine open, with all that the database knows put back. Yields `layers`."""
     sandbox_rows, snapshot_rows = tables.load()
     keep = {row["checkpoint_id"] for row in (*sandbox_rows, *snapshot_rows)} - {None}
-    traces = [
-        SANDBOX_JSON.validate_json(row["record"]).trace
+    living = [
+        (row["state"], SANDBOX_JSON.validate_json(row["record"]))
         for row in sandbox_rows
-        if row["state"] == State.RUNNING
+        if row["state"] != State.ENDED
     ]
-    reloader = _Reloader(engine, await engine.open({*keep, *layers}, traces), journal)
+    traces = [sandbox.trace for state, sandbox in living if state == State.RUNNING]
+    trees = {sandbox.first_tree for _, sandbox in living}
+    reloader = _Reloader(engine, await engine.open({*keep, *layers}, traces, trees), journal)
     try:
         for row in snapshot_rows:
             reloader.snapshot(row, snapshots)
         for row in sandbox_rows:
             reloader.sandbox(row, supervisor)
+        for tree in trees:  # The sandboxes that are back hold theirs by now.
+            engine.trees.drop(tree)
         held = {layer: share for layer in layers if (share := reloader.share(layer))}
-        del traces, sandbox_rows, snapshot_rows, reloader
+        del living, traces, sandbox_rows, snapshot_rows, reloader
         yield held
     finally:
         await engine.close()

@@ -6,7 +6,7 @@ then runs in a task that no caller can cancel, under the instance's lock.
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -81,6 +81,8 @@ class Supervisor:
     def add(self, sandbox: Sandbox, log_end: int = 0) -> Instance:
         instance = Instance(sandbox, Log(self._journal, sandbox.id, sandbox.team_id, log_end))
         self.instances[sandbox.id] = instance
+        if sandbox.first_tree:
+            self._engine.trees.hold(sandbox.first_tree)
         self._admission.alive_by_key[sandbox.key_id] += 1
         return instance
 
@@ -92,15 +94,19 @@ class Supervisor:
 
     # Starting
 
-    async def launch(self, instance: Instance, checkpoint: Checkpoint) -> None:
+    async def launch(
+        self, instance: Instance, checkpoint: Checkpoint, env: Mapping[str, str] | None = None
+    ) -> None:
+        """A failure leaves the instance the guest that it had. `env` replaces the sandbox's."""
         sandbox = instance.sandbox
         if sandbox.published and not instance.ports:
             instance.ports = PublishedPorts(
                 sandbox.published, self._settings.publish_host, instance.open_socket
             )
-        instance.samples.restart()
-        link = instance.link = self._egress.link(sandbox.id, sandbox.network, instance.log.event)
+        link = self._egress.link(sandbox.id, sandbox.network, instance.log.event)
         identity = self._identity(instance)
+        if env is not None:
+            identity = replace(identity, env=replace(sandbox, env=env).guest_env)
         try:
             machine, _ = instance.guest = await start_guest(
                 self._engine,
@@ -114,7 +120,11 @@ class Supervisor:
         except BaseException:
             link.close()
             raise
-        sandbox.trace = machine.trace
+        sandbox.trace, instance.link = machine.trace, link
+        instance.samples.restart()
+        if not sandbox.first_tree:
+            sandbox.first_tree = checkpoint.tree
+            self._engine.trees.hold(checkpoint.tree)
         self._start_watching(instance, machine, link)
 
     def adopt(self, instance: Instance, machine: Machine) -> None:
@@ -181,6 +191,9 @@ class Supervisor:
         self.expire_at(instance, None if timeout is None else sandbox.started_at + timeout)
         instance.log.event(event)
         self.events.emit(sandbox, kind)
+        self.follow_service(instance)
+
+    def follow_service(self, instance: Instance) -> None:
         if instance.guest:
             self._tasks.spawn(self._log_service(instance, instance.guest[1]))
 
@@ -397,13 +410,15 @@ class Supervisor:
                 instance.guest[1].close(instance.not_found())
             if instance.ports:
                 instance.ports.close()
-            instance.transition = self._tasks.spawn(self._free(instance))
+            instance.transition = self._tasks.spawn(self._free(instance, reason))
         assert instance.transition
         return instance.transition
 
-    async def _free(self, instance: Instance) -> None:
+    async def _free(self, instance: Instance, reason: str) -> None:
         sandbox = instance.sandbox
         try:
+            if reason == "promoted":  # Until this is written, a crash must find it alive.
+                await self._journal.flush()
             with metrics.measured("kill"):
                 if guest := instance.guest:
                     await guest[0].kill()  # Cuts short a capture that holds the lock.
@@ -417,6 +432,8 @@ class Supervisor:
             instance.guest = instance.saved = None
             instance.advance(Event.DONE)
             del self.instances[sandbox.id]
+            if sandbox.first_tree:
+                self._engine.trees.drop(sandbox.first_tree)
             self._admission.leave(sandbox)
             self._admission.alive_by_key[sandbox.key_id] -= 1
 

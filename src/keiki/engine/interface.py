@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from keiki.engine.trees import Trees
 from keiki.engine.volumes import Hold, Mount, VolumeStore
 
 
@@ -73,6 +74,10 @@ class Checkpoint(Protocol):
 
     @property
     def id(self) -> str: ...
+
+    @property
+    def tree(self) -> str:
+        """The name of its files, for `Engine.trees`."""
 
     @property
     def has_memory(self) -> bool:
@@ -156,11 +161,11 @@ class Fate:
 
 class Engine(Protocol):
     async def open(
-        self, keep: Collection[str], traces: Collection[str] = ()
+        self, keep: Collection[str], traces: Collection[str] = (), trees: Collection[str] = ()
     ) -> dict[str, Checkpoint]:
         """Start up. Returns the stored checkpoints named in `keep`, and deletes all others.
 
-        Kills the machines of an earlier daemon, except those in `traces`.
+        Kills the machines of an earlier daemon, except those in `traces`. Holds `trees`.
         """
 
     def claim(self, trace: str) -> Fate:
@@ -177,7 +182,11 @@ class Engine(Protocol):
     def shed_memory(self) -> int:
         """Free the memory of stored checkpoints that nothing uses, and say how much."""
 
-    async def disk(self) -> DiskUse: ...
+    async def disk(self, only: Collection[object] | None = None) -> DiskUse:
+        """`only` names the checkpoints and machines to measure."""
+
+    @property
+    def trees(self) -> Trees: ...
 
     async def import_root(self, root: Path) -> Checkpoint:
         """A checkpoint of files only, copied from a root file system."""

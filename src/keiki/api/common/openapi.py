@@ -96,8 +96,8 @@ def _responses(route: Route, schemas: dict[int, Schema], error: Schema) -> Schem
     success = {}
     if route.reply is not None:
         success = _json_content(schemas[id(route.reply)])
-    elif route.produces is not None:
-        success = _raw_content(route.produces)
+    if route.produces is not None:
+        success = {"content": success.get("content", {}) | _raw_content(route.produces)["content"]}
     responses = dict.fromkeys(route.statuses, success)
     for status in sorted({400, 401, 403, 429, 500, *route.errors}):
         responses[status] = _json_content(error)

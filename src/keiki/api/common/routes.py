@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from types import UnionType
 from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from aiohttp import web
@@ -133,6 +134,8 @@ class RouteTable:
 
 
 def _reply_adapter(annotation: Any) -> TypeAdapter[Any] | None:
+    if isinstance(annotation, UnionType) and get_args(annotation)[1:] == (web.Response,):
+        annotation = get_args(annotation)[0]  # JSON, or else `produces`
     if get_origin(annotation) is Reply:
         (annotation,) = get_args(annotation)
     if annotation is type(None) or (

@@ -7,9 +7,11 @@ from keiki.api.common import make_listener
 from keiki.api.e2b import volume_content
 from keiki.api.e2b.envd import browsers, download, filesystem, process, status, upload
 from keiki.api.e2b.platform import (
+    branching,
     builds,
     errors,
     events,
+    mapping,
     monitoring,
     sandboxes,
     secrets,
@@ -25,6 +27,8 @@ def make_app(core: Core) -> web.Application:
     tables = [
         sandboxes.routes,
         snapshots.routes,
+        branching.routes,
+        mapping.routes,
         templates.routes,
         builds.routes,
         monitoring.routes,

@@ -18,6 +18,7 @@ from keiki.engine.container.pages_file import Resident, Stored
 from keiki.engine.container.regions import Region
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.threads import both, in_thread, to_completion
+from keiki.engine.container.trees import name_of
 from keiki.engine.container.volume_holds import FileHold
 from keiki.engine.container.zygote import Zygote
 from keiki.errors import EngineError
@@ -66,6 +67,10 @@ class ContainerCheckpoint:
         self._idle_timer: asyncio.TimerHandle | None = None
         host.layers.hold(described.layers)
         living.add(self)
+
+    @property
+    def tree(self) -> str:
+        return name_of(self.manifest.layers)
 
     @property
     def has_memory(self) -> bool:

@@ -21,13 +21,18 @@ _NEVER_SHARED_BYTES = 64 << 10
 
 
 async def measure(
-    host: Host, checkpoints: Collection[ContainerCheckpoint], machines: Collection[ContainerMachine]
+    host: Host,
+    checkpoints: Collection[ContainerCheckpoint],
+    machines: Collection[ContainerMachine],
+    only: Collection[object] | None,
 ) -> DiskUse:
     users = Counter(layer for checkpoint in checkpoints for layer in checkpoint.manifest.layers)
     folders: dict[object, list[Path]] = {m: [m.berth.upper.files] for m in machines}
     for checkpoint in checkpoints:
         own = (layer for layer in checkpoint.manifest.layers if users[layer] == 1)
         folders[checkpoint] = [checkpoint.folder, *map(host.layers.folder, own)]
+    if only is not None:
+        folders = {owner: tops for owner, tops in folders.items() if owner in only}
 
     def count() -> DiskUse:
         sizes = {owner: sum(map(_unshared_bytes, tops)) for owner, tops in folders.items()}

@@ -20,6 +20,7 @@ from keiki.engine.container.seed import Seed
 from keiki.engine.container.spares import Spares
 from keiki.engine.container.survivors import Trace
 from keiki.engine.container.threads import in_thread, to_completion
+from keiki.engine.container.trees import LayerTrees
 from keiki.engine.container.volume_images import VolumeImages
 from keiki.engine.interface import Checkpoint, DiskUse, Fate, HostMemory, Resources, Wiring
 from keiki.engine.volumes import Mount
@@ -51,6 +52,7 @@ class ContainerEngine:
     """With `plain`, CRIU runs as it is shipped: the baseline of the benchmark."""
 
     _host: Host
+    trees: LayerTrees
 
     def __init__(
         self, data_dir: Path, criu: Criu, runtime: Runtime, *, plain: bool = False, spares: int = 0
@@ -64,9 +66,12 @@ class ContainerEngine:
         self._starting = asyncio.Semaphore(_STARTS_PER_CORE * len(os.sched_getaffinity(0)))
 
     async def open(
-        self, keep: Collection[str], traces: Collection[str] = ()
+        self, keep: Collection[str], traces: Collection[str] = (), trees: Collection[str] = ()
     ) -> dict[str, Checkpoint]:
         self._host = await to_completion(in_thread(self._make_host), lambda host: host.close())
+        self.trees = LayerTrees(self._host.layers)
+        for tree in trees:
+            self.trees.hold(tree)
         try:
             kept = await to_completion(self._reload(keep, traces))
             await self._prove_sharing()
@@ -91,8 +96,8 @@ class ContainerEngine:
             checkpoint.evict()
         return before - sum(checkpoint.resident_bytes for checkpoint in self._checkpoints)
 
-    async def disk(self) -> DiskUse:
-        return await disk_report.measure(self._host, self._checkpoints, self._machines)
+    async def disk(self, only: Collection[object] | None = None) -> DiskUse:
+        return await disk_report.measure(self._host, self._checkpoints, self._machines, only)
 
     async def import_root(self, root: Path) -> ContainerCheckpoint:
         return await to_completion(self._import_root(root), ContainerCheckpoint.release)

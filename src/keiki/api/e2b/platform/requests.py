@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from keiki.api.e2b.platform.network import NetworkConfig
+from keiki.core import CopySpec
 from keiki.core.limits import MAX_FORK_COUNT, MAX_TIMEOUT_SECONDS
 from keiki.errors import InvalidError
 
@@ -87,9 +88,29 @@ class NewSandboxV2(NewSandbox):
     timeout: Seconds = 300
 
 
-class SandboxForkRequest(Input):
+class CopyRequest(Input):
+    env_vars: dict[str, str] | None = None
+    metadata: dict[str, str] | None = None
+
+    def spec(self, common: "CopyRequest", *, egress: bool) -> CopySpec:
+        return CopySpec(
+            (common.env_vars or {}) | (self.env_vars or {}),
+            (common.metadata or {}) | (self.metadata or {}),
+            egress,
+        )
+
+
+class SandboxForkRequest(CopyRequest):
     timeout: Seconds = 15
     count: int = Field(1, ge=1, le=MAX_FORK_COUNT)
+    copies: list[CopyRequest] | None = Field(None, min_length=1, max_length=MAX_FORK_COUNT)
+    allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
+
+    def specs(self) -> list[CopySpec]:
+        copies = self.copies or [CopyRequest()] * self.count
+        if "count" in self.model_fields_set and self.count != len(copies):
+            raise InvalidError(f"count is {self.count}, but copies has {len(copies)} entries")
+        return [copy.spec(self, egress=self.allow_internet_access is not False) for copy in copies]
 
 
 class ConnectSandbox(Sized):

@@ -1,5 +1,7 @@
 """A sandbox's life: create, fork, list, connect, pause and kill."""
 
+import time
+
 from typing_extensions import TypedDict
 
 from keiki.api.common import Call, Reply, RouteTable, problem_of
@@ -59,21 +61,31 @@ async def create_sandbox(call: Call, body: requests.NewSandbox) -> views.Sandbox
 @routes.add("POST", f"{_ONE}/fork", verb=Operation.FORK, status=201, errors=(404, 409, 503))
 async def fork_sandbox(
     call: Call, sandbox_id: SandboxId, body: requests.SandboxForkRequest
-) -> list[SandboxForkResult]:
+) -> Reply[list[SandboxForkResult]]:
     """Snapshot the sandbox once and start `count` copies, each of which may fail alone.
 
-    Any status but 201 means that no copy exists.
+    Any status but 201 means that no copy exists. Server-Timing has the phases.
     """
+    specs, times = body.specs(), [time.perf_counter()]
     try:
         outcomes = await call.core.fork(
-            call.caller, sandbox_id, count=body.count, timeout=body.timeout
+            call.caller,
+            sandbox_id,
+            count=len(specs),
+            timeout=body.timeout,
+            specs=specs,
+            on_captured=lambda: times.append(time.perf_counter()),
         )
     except CapacityError as error:
         busy = f"Sandbox '{sandbox_id}' cannot be forked right now because its node is busy"
         raise CapacityError(f"{busy}, please retry: {error.message}", hint=error.hint) from error
     except EngineError as error:
         raise EngineError(f"Error forking sandbox: {error.message}", hint=error.hint) from error
-    return [_fork_result(call, outcome) for outcome in outcomes]
+    began, captured, ended = times[0], times[-1], time.perf_counter()
+    phases = {"capture": captured - began, "restore": ended - captured, "total": ended - began}
+    timing = ", ".join(f"{name};dur={seconds * 1000:.1f}" for name, seconds in phases.items())
+    results = [_fork_result(call, outcome) for outcome in outcomes]
+    return Reply(results, headers={"Server-Timing": timing})
 
 
 def _fork_result(call: Call, outcome: Sandbox | KeikiError) -> SandboxForkResult:
