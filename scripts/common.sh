@@ -44,7 +44,7 @@ make_venv() {
 install_python_packages() {
     local stamp
     stamp=.venv/installed-$(
-        { echo "$*"; cat pyproject.toml constraints.txt src/keiki/engine/container/*.c; } |
+        { echo "$*"; cat pyproject.toml setup.py constraints.txt src/keiki/engine/container/*.c; } |
             sha256sum | cut -c1-16
     )
     [ ! -e "$stamp" ] || return 0
