@@ -18,7 +18,7 @@ class AsyncSandbox(e2b.AsyncSandbox):
     """As `keiki.Sandbox`, which describes each call."""
 
     @by_id
-    async def fork(  # type: ignore[override]
+    async def fork(
         self,
         timeout: int | None = None,
         count: int | None = None,

@@ -18,7 +18,7 @@ class Sandbox(e2b.Sandbox):
     """Each call can also be made on the class, with an ID first: `Sandbox.promote(fork_id)`."""
 
     @by_id
-    def fork(  # type: ignore[override]
+    def fork(
         self,
         timeout: int | None = None,
         count: int | None = None,

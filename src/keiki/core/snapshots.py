@@ -65,7 +65,7 @@ class Snapshots:
         """None gives the templates."""
         return [stored for stored in self._by_id.values() if stored.snapshot.team_id == team_id]
 
-    def __contains__(self, snapshot_id: str) -> bool:
+    def __contains__(self, snapshot_id: object) -> bool:
         return snapshot_id in self._by_id
 
     def matching(self, team: Team, reference: str) -> list[Stored]:
