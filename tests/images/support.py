@@ -95,7 +95,7 @@ class Registry:
 
 
 @contextmanager
-def running_registry(scratch):
+def running_registry(scratch, **tls):
     """It asks for LOGIN."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -103,7 +103,7 @@ def running_registry(scratch):
     settings = {
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": str(scratch / "blobs")}},
-        "http": {"addr": f"127.0.0.1:{port}"},
+        "http": {"addr": f"127.0.0.1:{port}", "tls": tls},
         "auth": {"htpasswd": {"realm": "tests", "path": str(scratch / "htpasswd")}},
     }
     (scratch / "config.yml").write_text(json.dumps(settings))

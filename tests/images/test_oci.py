@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import os
 import socket
+import subprocess
 import tarfile
 
 import pytest
@@ -100,6 +101,27 @@ async def test_failed_pull_names_the_cause(registry, tmp_path, name, login, caus
     async with workspace(tmp_path) as space:
         with pytest.raises(ImageError, match=cause):
             await space.resolve(reference, login, Dialer(registry.port))
+
+
+async def test_a_named_registry_needs_a_trusted_certificate(tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
+    names = ["-addext", "subjectAltName=DNS:registry.test", "-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *names], check=True, capture_output=True)
+    with running_registry(tmp_path, certificate=str(certificate), key=str(key)) as registry:
+        registry.push("secure", docker_save(tar(file("large", content := os.urandom(5 << 20)))))
+        reference, login = Reference.parse("registry.test/secure"), Credentials(*LOGIN)
+
+        async def dial(host, port):
+            assert (host, port) == ("registry.test", 443)
+            return socket.create_connection(("127.0.0.1", registry.port))
+
+        async with workspace(tmp_path / "spaces") as space:
+            with pytest.raises(ImageError, match="unknown authority"):
+                await space.resolve(reference, login, dial)
+            monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+            await space.download(reference, await space.resolve(reference, login, dial), dial)
+            assert ((await space.unpack()).root / "large").read_bytes() == content
 
 
 @pytest.mark.parametrize("via", ["registry", "redirect", "token"])

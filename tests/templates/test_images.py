@@ -181,7 +181,8 @@ def test_a_debian_image(server, images, tmp_path):
         )
         for name in ("passwd", "group", "shadow")
     ]
-    profile = file("etc/profile", "PATH=/usr/bin\n", mode=0o644)
+    stock = (images.base_root / "usr/share/base-files/profile").read_text()
+    profile = file("etc/profile", stock, mode=0o644)
     archive = docker_save(layer, tar(*accounts, profile), Env=["PATH=/opt/bin:/usr/bin"])
     imported(server.crucible, archive, "debian-like")
     Template.build(Template().from_image("debian-like").run_cmd("sudo whoami > who"), "debian-like")

@@ -86,7 +86,7 @@ def test_contexts_are_separate_kernels(notebook):
     ("language", "assign", "show", "spin"),
     [
         ("python", "import os; x = 7", "print(x, os.environ['SET'])", "while True: pass"),
-        ("bash", "x=7", 'echo $x "$SET"', "sleep 600"),
+        pytest.param("bash", "x=7", 'echo $x "$SET"', "sleep 600", marks=pytest.mark.heavy),
         (
             "js",
             "import os, { EOL as end } from 'os'\nconst x = await 6 + end.length",

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import io
 import os
 import re
 import shutil
@@ -95,7 +96,7 @@ def copy(source: str, destination: str, workdir: str, user: str, owner: str, mod
         return os.path.normpath(os.path.join(destination, *below))
 
     # tarfile's own inflating copies its whole buffer for every header, so many files are slow.
-    stdin = open(0, "rb", 1 << 16)  # noqa: SIM115
+    stdin = io.BufferedReader(io.FileIO(0), 1 << 16)
     stream = gzip.GzipFile(fileobj=stdin) if stdin.peek(2).startswith(b"\x1f\x8b") else stdin
     with tarfile.open(fileobj=stream, mode="r|*") as archive:
         for member in archive:

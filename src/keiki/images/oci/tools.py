@@ -47,7 +47,10 @@ async def run(folder: Path, argv: Sequence[str], gateway: Gateway | None = None)
     setpriv, program = (shutil.which(name, path=_PATH) for name in ("setpriv", argv[0]))
     if not (setpriv and program):
         raise HostError(f"{argv[0]} is not installed.", hint="apt-get install skopeo umoci")
-    proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"socks5://{PROXY_ADDRESS}")
+    env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"socks5://{PROXY_ADDRESS}")
+    if gateway and (bundle := os.environ.get("SSL_CERT_FILE")):
+        shutil.copyfile(bundle, folder / "work/trusted.pem")  # It may lie anywhere on the host.
+        env["SSL_CERT_FILE"] = "/work/trusted.pem"
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -61,7 +64,7 @@ async def run(folder: Path, argv: Sequence[str], gateway: Gateway | None = None)
                     *(_ONLINE if gateway else _OFFLINE),
                 ),
                 *(program, *argv[1:]),
-                env={"PATH": _PATH, "HOME": "/work", "TMPDIR": "/work", **proxies},
+                env={"PATH": _PATH, "HOME": "/work", "TMPDIR": "/work", **env},
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
