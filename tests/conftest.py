@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from keiki.images import Cache, interpreter, prepare
+from tests.client import postgres_files
 from tests.fidelity import heavy_root
 from tests.harness import Server
 from tests.harness.isolation import Isolation
@@ -26,6 +27,7 @@ def pytest_configure(config):
         raise pytest.UsageError("The tests start real sandboxes, which needs root: scripts/test")
     config.stash[IMAGES] = prepare(progress=print)  # May download, so it precedes the isolation.
     interpreter.ensure_packages(Cache(progress=print))
+    postgres_files.ensure()
     if config.option.markexpr != "not heavy":
         heavy_root.ensure()
     config.stash[ISOLATION] = Isolation()

@@ -19,7 +19,16 @@ from keiki.errors import InvalidError
 from keiki.images import Images
 
 # Each names a module of this package that has `async def rows(rig) -> AsyncIterator[Row]`.
-GROUPS = ("fork", "memory", "workloads", "lifecycle", "transfer", "network", "templates")
+GROUPS = (
+    "fork",
+    "memory",
+    "workloads",
+    "lifecycle",
+    "branching",
+    "transfer",
+    "network",
+    "templates",
+)
 
 
 def bench(
