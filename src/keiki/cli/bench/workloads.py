@@ -46,7 +46,7 @@ def answer():
 """
 _START_DATABASE = """
 sed -i 's/scram-sha-256/trust/' /etc/postgresql/*/main/pg_hba.conf
-service postgresql start && pgbench --initialize --scale=5 --host=127.0.0.1 --username=postgres
+service postgresql start && pgbench -i --scale=5 --host=127.0.0.1 --username=postgres postgres
 """
 
 _DEV_SERVER = f"""
@@ -83,7 +83,8 @@ class _Workload:
 
     @property
     def script(self) -> str:
-        return f"""set -e; mkdir /srv/app; cd /srv/app; ({self.before}) > /dev/null 2>&1
+        return f"""set -e; mkdir /srv/app; cd /srv/app
+            ({self.before}) > /tmp/log 2>&1 || {{ cat /tmp/log >&2; exit 1; }}
             NODE_PATH=/usr/share/nodejs {shlex.join(self.server)} > /tmp/log 2>&1 &
             until curl -sf 127.0.0.1:{_PORT} > /dev/null; do
                 kill -0 $! || {{ cat /tmp/log >&2; exit 1; }}; sleep 0.1
