@@ -13,6 +13,7 @@ from keiki.errors import InvalidError
 from keiki.guest.protocol import CHUNK, FAILURE, HEADER, MAX_BODY, MAX_HEAD, RECORD, REPLY
 
 SUBSCRIBED = {"pid": 2, "offset": 0, "exit_delivered": False}
+TINY = RECORD.pack(0, 1) + b"x"
 ENTRY = {
     **dict.fromkeys(("name", "path", "permissions", "owner", "group"), ""),
     **dict.fromkeys(("size", "mode", "modified_ns"), 0),
@@ -95,8 +96,8 @@ async def test_a_failure_is_one_of_ours_and_is_short(code, error):
 
 @pytest.mark.parametrize(
     "records",
-    [b"", b"\0", RECORD.pack(9, 0) + b"x", RECORD.pack(0, 5) + b"x", bytes(4) * 10_000],
-    ids=["nothing", "cut header", "no such channel", "cut record", "too many"],
+    [b"", b"\0", RECORD.pack(9, 1) + b"x", RECORD.pack(0, 5) + b"x", bytes(6), TINY * 10_000],
+    ids=["nothing", "cut header", "no such channel", "cut record", "empty record", "too many"],
 )
 async def test_malformed_output(records):
     with Mock() as mock, pytest.raises(AgentError, match="malformed"):

@@ -4,8 +4,12 @@ import asyncio
 import random
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
-from keiki.core.agent import Command, OverrunError
+from keiki.api.common import StatusError
+from keiki.api.e2b.envd.rpc import with_keepalives
+from keiki.core.agent import AgentError, Command, OverrunError
+from keiki.core.guest import stop_guest
 from keiki.guest.output import KEPT, LAG, WINDOW
 from tests.agent.guests import numbers, rest, take
 from tests.harness import eventually
@@ -79,6 +83,57 @@ async def test_a_copy_gives_the_undelivered_output_once_and_then_the_exit(guests
     for attached, expected in ((stream, numbers(51, 100)), (None, numbers(51, 100)), (None, b"")):
         output, exit = await rest(attached or await copy.agent.attach(stream.pid))
         assert (output, exit.code) == (expected, 7)
+
+
+async def two_pieces_in_one_reply(guest):
+    """A stream that has taken "first" and been sent "second"."""
+    script = f"{AFTER_GO}; printf first; printf second >&2; touch /tmp/done; exec sleep 600"
+    stream = await guest.start(script)
+    await guest.shell("touch /tmp/go; until [ -e /tmp/done ]; do sleep 0.02; done")
+    assert ((await anext(stream)).data, stream.ready) == (b"first", True)
+    return stream
+
+
+async def test_a_copy_starts_where_a_reader_stood_within_a_reply(guests, guest):
+    stream = await two_pieces_in_one_reply(guest)
+    copy = await guests.fork(guest)
+    for each in (stream, await copy.agent.attach(stream.pid)):
+        assert (await anext(each)).data == b"second"
+
+
+async def test_a_calls_deadline_does_not_cut_a_reply_in_two(guest):
+    stream = await two_pieces_in_one_reply(guest)
+    items = with_keepalives(make_mocked_request("POST", "/"), stream, 1e-9)
+    assert (await anext(items)).data == b"second"
+    with pytest.raises(StatusError, match="deadline"):
+        await anext(items)
+
+
+async def test_output_that_a_pause_keeps_is_not_also_given_to_the_old_stream(guests, guest):
+    stream = await two_pieces_in_one_reply(guest)
+    checkpoint = await stop_guest(guest.machine, guest.agent, AgentError("paused"), memory=True)
+    try:
+        resumed = await guests.start(checkpoint)
+    finally:
+        checkpoint.release()
+    with pytest.raises(AgentError, match="paused"):
+        await anext(stream)
+    assert (await anext(await resumed.agent.attach(stream.pid))).data == b"second"
+
+
+async def test_a_copy_of_a_flood_loses_nothing_that_its_pipe_held(guests, guest):
+    stream = await guest.start("seq 310000 >/tmp/all; exec cat /tmp/all")
+    output = await take(stream, 1)
+
+    async def is_blocked():
+        return "pipe_write" in await guest.shell(f"cat /proc/{stream.pid}/wchan")
+
+    await eventually(is_blocked)
+    size = f"import fcntl; print(fcntl.fcntl(open('/proc/{stream.pid}/fd/1', 'w'), 1032))"
+    assert int(await guest.shell(f'python3 -Sc "{size}"')) > 64 << 10
+    copy = await guests.fork(guest)
+    for each in (stream, await copy.agent.attach(stream.pid)):
+        assert (output + (await rest(each))[0] == numbers(1, 310000)) is True
 
 
 async def test_a_stream_that_is_closed_and_opened_again_goes_on_where_it_was(guest):

@@ -110,7 +110,7 @@ def test_a_reader_gets_exact_output_or_is_told_that_it_fell_behind(steps):
     for step, argument in steps:
         if step == "write" and buffer.has_room:
             buffer.append(1, argument)
-            written += RECORD.pack(1, len(argument) - 1) + argument
+            written += RECORD.pack(1, len(argument)) + argument
         elif step == "join" and argument not in offsets:
             offsets[argument] = buffer.join(argument)
         elif step == "leave":

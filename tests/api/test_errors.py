@@ -62,6 +62,12 @@ def test_body_that_is_not_in_its_stated_encoding(refusal):
     assert "gzip" in message
 
 
+def test_unknown_expectation(refusal):
+    reply, message = refusal("POST", "/sandboxes", headers={"Expect": "nothing"})
+    assert reply.status_code == 417
+    assert "Expect" in message
+
+
 def test_malformed_json(refusal):
     reply, message = refusal("POST", "/sandboxes", content=b'{"a": "\\ud800"}')
     assert reply.status_code == 400

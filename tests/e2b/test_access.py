@@ -1,6 +1,7 @@
 """Teams, scoped keys and rate limits, as E2B's clients meet them."""
 
 import json
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -9,6 +10,11 @@ from e2b import RateLimitException, Sandbox
 from keiki.core import Policy
 from keiki.core.access import Access
 from tests.e2b.support import address, keyless, refusal
+
+OPENED_BY_A_TOKEN = (
+    *("/files", "/filesystem.", "/process.", "/envs", "/health", "/metrics"),
+    *("/volumecontent/", "/template-files/"),
+)
 
 
 @pytest.fixture
@@ -53,6 +59,24 @@ def test_another_team_finds_nothing_on_any_route(server, access, team, sandbox):
         refusal(stranger.post("/v2/sandboxes", json={"templateID": snapshot}), 404)
         refusal(stranger.delete("/templates/" + snapshot.replace("/", "%2F")), 404)
     assert sandbox.is_running()
+    assert Sandbox.delete_snapshot(snapshot)
+
+
+def test_no_platform_route_escapes_a_policy(server, access, sandbox):
+    paths = server.api.get("/openapi.json").json()["paths"]
+    with client_of(server, access, "default", Policy(operations=("capture",))) as powerless:
+        for path in (path for path in paths if not path.startswith(OPENED_BY_A_TOKEN)):
+            for method in paths[path]:
+                url = re.sub(r"\{\w+\}", sandbox.sandbox_id, path)
+                assert "not permitted" in refusal(powerless.request(method, url), 403)
+
+
+def test_ceilings_bind_a_create_from_a_snapshot_but_not_a_fork(server, access, sandbox):
+    snapshot = sandbox.create_snapshot().snapshot_id
+    with client_of(server, access, "default", Policy(max_memory_mib=128)) as small:
+        reply = small.post("/v2/sandboxes", json={"templateID": snapshot})
+        assert "128 MiB" in refusal(reply, 403)
+        assert "sandbox" in small.post(f"/sandboxes/{sandbox.sandbox_id}/fork").json()[0]
     assert Sandbox.delete_snapshot(snapshot)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from keiki.guest.protocol import MAX_RECORDS, RECORD, Refusal
+from keiki.guest.protocol import CHUNK, MAX_RECORDS, RECORD, Refusal
 
-WINDOW = 512 << 10
-"""How far the command may run ahead of its fastest reader."""
+WINDOW = 2 * CHUNK
+"""How far the command may run ahead of its fastest reader: one reply on its way, and the next."""
 LAG = 8 << 20
 """How far any other reader may fall behind."""
 KEPT = 2 << 20
@@ -35,7 +35,7 @@ class OutputBuffer:
         return not self.cursors or self.end - max(self.cursors.values()) < self._window
 
     def append(self, channel: int, data: bytes) -> None:
-        self._records += RECORD.pack(channel, len(data) - 1)
+        self._records += RECORD.pack(channel, len(data))
         self._records += data
         if not self.cursors or len(self._records) > self._lag:
             self._trim()
@@ -62,7 +62,7 @@ class OutputBuffer:
                 "overrun", f"This stream fell over {self._lag >> 20} MiB behind the command"
             )
         first = position = self.cursors[reader] - self._start
-        stop = min(len(self._records), first + self._window)
+        stop = min(len(self._records), first + self._window // 2)
         for _ in range(MAX_RECORDS):
             if position >= stop:
                 break
@@ -71,7 +71,7 @@ class OutputBuffer:
             return bytes(records[first:position])
 
     def _after(self, position: int) -> int:
-        size: int = RECORD.unpack_from(self._records, position)[1] + 1
+        size: int = RECORD.unpack_from(self._records, position)[1]
         return position + RECORD.size + size
 
     def _trim(self) -> None:

@@ -55,6 +55,7 @@ class Process:
 
     def _collect(self, channel: int, data: bytes) -> None:
         if data:
+            self.child.widen_if_full(channel, len(data))
             self.output.append(channel, data)
             self.regulate()
             self.changed.notify()

@@ -10,6 +10,7 @@ it, on which the daemon calls `next` when it has room for more. That is all the 
 
 from __future__ import annotations
 
+from _io import BytesIO
 from _socket import MSG_NOSIGNAL
 from _struct import Struct
 
@@ -41,12 +42,13 @@ CHUNK = 512 << 10
 """How much of a file one frame carries."""
 
 CHANNELS = ("stdout", "stderr", "pty")
-RECORD = Struct("<BH")
-"""Precedes each piece of a command's output: its channel, and its length less one."""
-MAX_RECORD = 1 << 16
+RECORD = Struct("<BI")
+"""Precedes each piece of a command's output: its channel and its length."""
+MAX_RECORD = 256 << 10
 MAX_RECORDS = 512
 """In one reply."""
 _READ_AHEAD = 4096
+_BULK = 128 << 10
 
 
 class Refusal(Exception):
@@ -69,7 +71,7 @@ class FrameParser:
         self._head_limit = head_limit
         self._header: tuple[int, int, int, int] | None = None
         self._head: bytes | None = None
-        self._partial = bytearray()
+        self._partial = BytesIO()
         self._missing = HEADER.size
         self._in_bulk = False
 
@@ -85,15 +87,15 @@ class FrameParser:
             end = position + self._missing
             part = data[position:end]
             position = end
-            if self._partial:
-                part = b"".join((self._partial, part))
-                self._partial = bytearray()
+            if self._partial.tell():
+                self._partial.write(part)
+                part, self._partial = self._partial.getvalue(), BytesIO()  # This does not copy.
             if self._header is None:
                 self._header = _, number, head_size, body_size = HEADER.unpack(part)
                 if head_size > self._head_limit(number) or body_size > MAX_BODY:
                     raise ProtocolError(f"a frame of {head_size + body_size} bytes is too large")
                 self._missing = head_size
-                self._in_bulk = body_size > MAX_RECORD * 2
+                self._in_bulk = body_size > _BULK
             elif self._head is None:
                 self._head = part
                 self._missing = self._header[3]
@@ -102,7 +104,7 @@ class FrameParser:
                 self._header = self._head = None
                 self._missing = HEADER.size
                 yield frame
-        self._partial += memoryview(data)[position:]
+        self._partial.write(memoryview(data)[position:])
         self._missing -= len(data) - position
 
 

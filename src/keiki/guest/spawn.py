@@ -27,11 +27,15 @@ STDOUT, STDERR, TERMINAL = range(3)
 _prctl, _SET_DUMPABLE = libc.function("prctl"), 4
 _ROOT_IDS = 0, 0, [0]
 _TIOCSCTTY, _TIOCSWINSZ, _FIONREAD = 0x540E, 0x5414, 0x541B
+_PIPE_BYTES, _TERMINAL_BYTES = 64 << 10, 128 << 10
+_MAX_WIDE_PIPES = 16
+"""The kernel gives a user 64 MiB of pipes, and those are for the guest's own programs."""
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()
 _fork_exec: Any = _posixsubprocess.fork_exec
 
 _children: dict[int, Child] = {}
+_wide_pipes: set[int] = set()
 
 
 class Child:
@@ -74,11 +78,23 @@ class Child:
             for fd in self.outputs:
                 loop.on_readable(fd, self._reader(fd) if wanted else None)
 
+    def widen_if_full(self, channel: int, size: int) -> None:
+        """After a read of `size` bytes. A flood through a wider pipe takes fewer turns."""
+        if size != _PIPE_BYTES or len(_wide_pipes) >= _MAX_WIDE_PIPES:
+            return
+        for fd, its_channel in self.outputs.items():
+            if its_channel == channel and fd not in _wide_pipes:
+                _wide_pipes.add(fd)
+                try:  # noqa: SIM105
+                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, 2 * MAX_RECORD)
+                except OSError:
+                    pass
+
     def drain(self) -> None:
         """Take all that has been written so far, wanted or not."""
         for fd, channel in list(self.outputs.items()):
             # A terminal counts only part of what it holds.
-            left = MAX_RECORD * 2 if channel == TERMINAL else _unread(fd)
+            left = _TERMINAL_BYTES if channel == TERMINAL else _unread(fd)
             # One more read finds the end, if the last writer has gone.
             while left >= 0 and (size := self._read(fd)):
                 left -= size
@@ -97,6 +113,7 @@ class Child:
         if not data:
             loop.on_readable(fd, None)
             del self.outputs[fd]
+            _wide_pipes.discard(fd)
             os.close(fd)
         if self.on_output:
             self.on_output(channel, data)

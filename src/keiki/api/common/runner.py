@@ -31,10 +31,15 @@ class Runner(web.AppRunner):
 
 class _Server(web.Server):
     def __init__(self, plain: web.Server, dialect: Dialect) -> None:
+        async def handle(request: Any) -> web.StreamResponse:
+            try:
+                return await plain.request_handler(request)
+            except web.HTTPExpectationFailed:
+                error = StatusError(417, "the Expect header can only be 100-continue")
+                return dialect.render_error(problem_of(error, request))
+
         # A dropped client cancels its handler, which is how its command or its fork is undone.
-        super().__init__(
-            plain.request_handler, request_factory=plain.request_factory, handler_cancellation=True
-        )
+        super().__init__(handle, request_factory=plain.request_factory, handler_cancellation=True)
         self._dialect = dialect
 
     def __call__(self) -> web.RequestHandler:

@@ -193,11 +193,11 @@ async def _converse(
 
 async def _relay_output(process: ProcessStream, send: Send) -> bytes:
     """Send the output, and return the exit frame with the output that came with it."""
-    arrived: list[bytes] = []
+    arrived: list[bytes | memoryview] = []
     try:
         while isinstance(item := await anext(process), Output):
             kind = frames.STDERR if item.channel == "stderr" else frames.STDOUT
-            arrived += frames.HEADER.pack(kind, len(item.data)), item.data
+            arrived += frames.pieces(kind, item.data)
             if not process.ready:
                 await send(b"".join(arrived))
                 arrived.clear()

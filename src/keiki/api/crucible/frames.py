@@ -15,6 +15,14 @@ def frame(kind: int, payload: bytes) -> bytes:
     return HEADER.pack(kind, len(payload)) + payload
 
 
+def pieces(kind: int, data: bytes) -> Iterator[bytes | memoryview]:
+    """Headers and payloads in turn, for `data` of any size."""
+    for start in range(0, len(data), MAX_PAYLOAD):
+        payload = memoryview(data)[start : start + MAX_PAYLOAD]
+        yield HEADER.pack(kind, len(payload))
+        yield payload
+
+
 class FrameParser:
     """Finds the frames in a byte stream that arrives in arbitrary pieces."""
 

@@ -100,6 +100,10 @@ class Connection:
         """From DETACH until the next connection, frames wait here."""
         self._holders = 0
         self._disconnected = asyncio.Event()
+        self._released = asyncio.Event()
+        self._closed_while_detached = False
+        self.before_detach: set[Callable[[], None]] = set()
+        """Calls that these make still reach the agent that is about to be dumped."""
         self._calls: dict[int, Call] = {}
         self._last_number = 0
         self._open_bytes = 0
@@ -164,8 +168,11 @@ class Connection:
     async def detached(self) -> AsyncIterator[None]:
         self._raise_if_closed()
         self._holders += 1
+        self._released.clear()
         try:
             if self._held is None:
+                for callback in list(self.before_detach):
+                    callback()
                 self._held = Outbox()
                 if self._socket is not None:
                     self._outbox.put(protocol.DETACH, 0)
@@ -183,7 +190,16 @@ class Connection:
             yield
         finally:
             self._holders -= 1
+            if not self._holders:
+                self._released.set()
             self._open()
+
+    async def past_any_dump(self) -> None:
+        """Wait out a detach. Raises if the machine ended there, as it does in a pause."""
+        if self._holders:
+            await self._released.wait()
+        if self._closed_while_detached:
+            self._raise_if_closed()
 
     @asynccontextmanager
     async def until_closed(self) -> AsyncIterator[None]:
@@ -205,6 +221,9 @@ class Connection:
         if self._error is not None:
             return
         self._error = error
+        self._closed_while_detached = self._holders > 0
+        self._released.set()
+        self.before_detach.clear()
         self._disconnect()
         self._held = None
         for timer in (self._watchdog, self._retry):

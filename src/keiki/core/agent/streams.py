@@ -73,7 +73,7 @@ class Stream(Generic[Item]):
 
 
 class ProcessStream(Stream[Output | Exit]):
-    """Output in pieces of at most 64 KiB, then exactly one Exit. May raise OverrunError."""
+    """Output in pieces, then exactly one Exit. May raise OverrunError."""
 
     def __init__(
         self,
@@ -93,6 +93,7 @@ class ProcessStream(Stream[Output | Exit]):
         self._longest_silence = math.inf if timeout is None else timeout
         self._kill_on_close = kill_on_close
         self._finished = False
+        connection.before_detach.add(self._give_back)
         if observation:
             observation.stream_opened()
 
@@ -113,6 +114,13 @@ class ProcessStream(Stream[Output | Exit]):
             self.close()
         return item
 
+    def _give_back(self) -> None:
+        """Confirm the part of a reply that was taken, and ask again for the rest."""
+        if self._items:
+            self._items.clear()
+            with suppress(KeikiError):
+                self._request()
+
     def _request(self) -> None:
         arguments = {"handle": self._opening.number, "offset": self._offset}
         call = self._connection.send("next", arguments, extra_time=self._longest_silence)
@@ -123,16 +131,18 @@ class ProcessStream(Stream[Output | Exit]):
             self._request()
         call = self._requests[0]
         exit = await call.result(replies.MAYBE_EXIT)
+        # A dump keeps all that is unconfirmed, so a resume would repeat what was taken meanwhile.
+        await self._connection.past_any_dump()
         if self._closed:
             return
         self._requests.clear()
         records, position = call.body, 0
         while position + RECORD.size < len(records) and len(self._items) < MAX_RECORDS:
             channel, size = RECORD.unpack_from(records, position)
-            if channel >= len(_CHANNELS):
+            if channel >= len(_CHANNELS) or not size:
                 break
             start = position + RECORD.size
-            position = start + size + 1
+            position = start + size
             self._items.append(Output(_CHANNELS[channel], records[start:position]))
         if position != len(records) or not (records or exit):
             raise self._connection.reject("a command's output is malformed")
@@ -140,6 +150,7 @@ class ProcessStream(Stream[Output | Exit]):
             self._items.append(exit)
 
     def _release(self) -> None:
+        self._connection.before_detach.discard(self._give_back)
         if self._observation:
             self._observation.stream_closed(self._finished)
         self._connection.release(

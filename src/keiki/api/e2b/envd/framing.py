@@ -11,13 +11,17 @@ MESSAGE = 0
 END_OF_STREAM = 2
 _HEADER = struct.Struct(">BI")
 
+Payload = bytes | tuple[bytes, ...]
+"""A large one comes in parts, so that it is copied once."""
+
 
 class Readable(Protocol):
     async def readexactly(self, n: int) -> bytes: ...
 
 
-def frame(payload: bytes, flags: int = MESSAGE) -> bytes:
-    return _HEADER.pack(flags, len(payload)) + payload
+def frame(payload: Payload, flags: int = MESSAGE) -> bytes:
+    parts = (payload,) if isinstance(payload, bytes) else payload
+    return b"".join((_HEADER.pack(flags, sum(map(len, parts))), *parts))
 
 
 async def read_frames(source: Readable, max_bytes: int) -> AsyncIterator[bytes]:

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from keiki.api.common import RouteTable, StatusError
 from keiki.api.e2b.envd import errors, messages, rpc
 from keiki.api.e2b.envd.access import Visit
+from keiki.api.e2b.envd.framing import Payload
 from keiki.api.e2b.envd.messages import Empty
 from keiki.core.agent import Command, Exit, Output, ProcessStream, Selector, TerminalSize
 from keiki.errors import InvalidError
@@ -44,7 +45,7 @@ def _end_event(exit: Exit) -> bytes:
 
 async def _events(
     visit: Visit, stream: ProcessStream, timeout: float | None, *, owner: bool
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[Payload, None]:
     yield b'{"event":{"start":{"pid":%d}}}' % stream.pid
     arrived: list[Output] = []
     async for item in rpc.with_keepalives(visit.request, stream, timeout):
@@ -55,7 +56,7 @@ async def _events(
         # What arrived together leaves as one event, which also spares the client.
         for channel, pieces in groupby(arrived, lambda piece: piece.channel):
             data = b64encode(b"".join(piece.data for piece in pieces))
-            yield b'{"event":{"data":{"%b":"%b"}}}' % (channel.encode(), data)
+            yield b'{"event":{"data":{"%b":"' % channel.encode(), data, b'"}}}'
         arrived.clear()
         if isinstance(item, Output):
             continue
@@ -71,7 +72,7 @@ async def _events(
 async def start_process(visit: Visit) -> web.StreamResponse:
     """Start a command and stream its events. The call's timeout kills it; a disconnect does not."""
 
-    async def replies() -> AsyncGenerator[bytes, None]:
+    async def replies() -> AsyncGenerator[Payload, None]:
         message = await rpc.only_message(visit.request, _START)
         config = message.process
         command = Command(
@@ -95,7 +96,7 @@ async def start_process(visit: Visit) -> web.StreamResponse:
 async def connect_process(visit: Visit) -> web.StreamResponse:
     """Stream a command's events, from the first output that nobody has received."""
 
-    async def replies() -> AsyncGenerator[bytes, None]:
+    async def replies() -> AsyncGenerator[Payload, None]:
         message = await rpc.only_message(visit.request, _CONNECT)
         timeout = rpc.timeout_of(visit.request)
         async with await visit.agent.attach(message.process.key) as stream:
@@ -109,7 +110,7 @@ async def connect_process(visit: Visit) -> web.StreamResponse:
 async def stream_input(visit: Visit) -> web.StreamResponse:
     """Feed a command in order: a `start` message names it, and `data` messages follow."""
 
-    async def replies() -> AsyncGenerator[bytes, None]:
+    async def replies() -> AsyncGenerator[Payload, None]:
         process = None
         async for message in rpc.messages(visit.request, _INPUT, _MAX_INPUT_MESSAGE_BYTES):
             if message.start:

@@ -18,7 +18,7 @@ from keiki.api.common import (
 )
 from keiki.api.e2b.envd.access import Visit, by_token
 from keiki.api.e2b.envd.errors import stream_error
-from keiki.api.e2b.envd.framing import END_OF_STREAM, frame, read_frames
+from keiki.api.e2b.envd.framing import END_OF_STREAM, Payload, frame, read_frames
 from keiki.core.agent import Stream
 from keiki.errors import InvalidError
 
@@ -93,7 +93,8 @@ async def with_keepalives(
     interval = _positive_header(request, "Keepalive-Ping-Interval") or _KEEPALIVE_SECONDS
     now = asyncio.get_running_loop().time
     deadline = now() + (timeout or float("inf"))
-    while now() < deadline:
+    # What has arrived goes out whole: the agent does not keep what was taken from the stream.
+    while stream.ready or now() < deadline:
         if stream.ready:
             yield await anext(stream)
             continue
@@ -109,7 +110,7 @@ async def with_keepalives(
     raise StatusError(504, "the call's deadline has passed")
 
 
-async def respond(visit: Visit, replies: AsyncGenerator[bytes, None]) -> web.StreamResponse:
+async def respond(visit: Visit, replies: AsyncGenerator[Payload, None]) -> web.StreamResponse:
     """Send each reply as it comes. The status is 200 regardless: a failure is the last frame."""
     request = visit.request
     if request.content_type != _STREAM_TYPE:
