@@ -142,3 +142,18 @@ def memory_used(server):
     """By the kernel's account: the anonymous memory of all machines and zygotes."""
     stat = (cgroup(server, "memory") / "memory.stat").read_text().split()
     return int(stat[stat.index("total_rss" if "total_rss" in stat else "anon") + 1])
+
+
+def memory_taken(server):
+    """All that counts against a limit and cannot be taken back, the kernel's own included."""
+    group = cgroup(server, "memory")
+    usage = next(f for n in ("current", "usage_in_bytes") if (f := group / f"memory.{n}").exists())
+    lines = (line.split() for line in (group / "memory.stat").read_text().splitlines())
+    cache = {name.removeprefix("total_"): int(n) for name, n in lines if "active_file" in name}
+    return int(usage.read_text()) - sum(cache.values())
+
+
+def owners(server):
+    """The host user that each guest's root is."""
+    maps = (Path(f"/proc/{pids[0]}/uid_map") for pids in machines(server).values() if pids)
+    return {int(file.read_text().split()[1]) for file in maps}

@@ -10,6 +10,8 @@ from keiki.errors import KeikiError
 _COMMANDS = {
     "setup": ("setup", "Fetch CRIU and build the base root file system."),
     "serve": ("serve", "Run the server."),
+    "stop": ("stop", "Stop the server, keeping, parking or killing its sandboxes."),
+    "df": ("df", "Show what uses memory and disk."),
     "env": ("env", "Print the export lines that point clients at the running server."),
     "doctor": ("doctor", "Check that this host can run and fork sandboxes."),
     "bench": ("bench", "Time forks and everything else, beside their baselines."),

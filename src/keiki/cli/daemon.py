@@ -19,6 +19,7 @@ from aiohttp import web
 from keiki.api import crucible, e2b
 from keiki.api.common import Runner
 from keiki.cli.address import Address, announce
+from keiki.cli.control_server import controlled
 from keiki.cli.setup import prepare_aloud
 from keiki.cli.tls import Site
 from keiki.core import BaseRoot, Core, Settings
@@ -37,6 +38,9 @@ def prepare_process(base_packages: Sequence[str] = ()) -> Images:
     isolate_mounts()
     os.umask(0o022)
     _keep_freed_memory()
+    # Zygotes and dumps inherit this, and guests do not. It takes CAP_SYS_RESOURCE.
+    with suppress(PermissionError):
+        Path("/proc/self/oom_score_adj").write_text("-1000")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return prepare_aloud(base_packages)
@@ -71,6 +75,7 @@ def run(
             open_core(data_dir, settings, images) as core,
             _serving(e2b.make_app(core), e2b_socket, site),
             _serving(crucible.make_app(core), crucible_socket, site),
+            controlled(core, data_dir, lambda: signal.raise_signal(signal.SIGTERM)),
         ):
             gc.freeze()  # Full collections need not walk the modules loaded so far.
             with announce(data_dir, address):

@@ -1,6 +1,5 @@
 import errno
 import ipaddress
-import logging
 import socket
 from pathlib import Path
 from typing import Annotated, Literal
@@ -24,6 +23,7 @@ def serve(
     max_sandboxes: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 4096,
     base_packages: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     spares: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=64))] = 2,
+    max_memory_mib: Annotated[int | None, Parameter(validator=validators.Number(gte=64))] = None,
     no_auth: Annotated[bool, Parameter(negative=())] = False,
     allow_private: Annotated[tuple[str, ...], Parameter(negative=())] = (),
     on_stop: Literal["keep", "pause", "kill"] = "keep",
@@ -34,6 +34,7 @@ def serve(
     tls_key: Path | None = None,
     allow_plaintext: Annotated[bool, Parameter(negative=())] = False,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
+    log_format: Literal["text", "json"] = "text",
 ) -> None:
     """Run the server until SIGTERM or SIGINT, running `keiki setup` first if it is needed.
 
@@ -53,6 +54,8 @@ def serve(
         A Debian package to add to the `base` template. Repeat it for more.
     spares
         How many restored copies to keep ready of each template that is in frequent use.
+    max_memory_mib
+        The memory that all sandboxes may use, a shared page counting once. By default, the host's.
     no_auth
         Accept requests that have no key. On a loopback address only.
     allow_private
@@ -73,6 +76,8 @@ def serve(
         Listen beyond loopback without TLS, as behind a proxy that adds it.
     log_level
         The least severe messages to write to standard error.
+    log_format
+        With json, each line of the log is one object.
     """
     require_root()
     family, ip = _resolve(host)
@@ -86,20 +91,20 @@ def serve(
             f"Without TLS, keys sent to {host} would cross the network in the clear.",
             hint="Add --tls or --tls-cert, or --allow-plaintext if the network is private.",
         )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("keiki").setLevel(log_level.upper())
 
     # Binding comes first so that a busy port is reported before a long set-up, not after it.
     with (
         _listen(family, ip, port, "--port") as e2b,
         _listen(family, ip, crucible_port, "--crucible-port") as crucible,
     ):
-        from keiki.cli import daemon
+        from keiki.cli import daemon, logs
         from keiki.cli.tls import host_certificates, make_site
         from keiki.core import Settings
         from keiki.network import Perimeter
 
+        logs.configure(log_level, log_format)
         settings = Settings(
+            max_memory_mib=max_memory_mib,
             max_sandboxes=max_sandboxes,
             base_packages=base_packages,
             spares=spares,

@@ -5,16 +5,24 @@ from collections.abc import Callable
 
 from keiki.core import metrics
 from keiki.core.errors import TeamLimitError
+from keiki.core.memory_gauge import MemoryGauge
 from keiki.core.policy import Principal, Team
 from keiki.core.sandbox import Sandbox
 from keiki.errors import CapacityError, ForbiddenError
 
+START_BYTES = 6 << 20
+"""Set aside for a sandbox until it runs, and its real use shows."""
+
 
 class Admission:
-    def __init__(self, max_sandboxes: int, resident_mib: Callable[[str], int]) -> None:
+    def __init__(
+        self, max_sandboxes: int, resident_mib: Callable[[str], int], gauge: MemoryGauge
+    ) -> None:
         """`resident_mib` gives the host memory that a team's checkpoints hold."""
         self._max_sandboxes = max_sandboxes
         self._resident_mib = resident_mib
+        self._gauge = gauge
+        self._starting: set[Sandbox] = set()
         self._running: set[Sandbox] = set()
         self._running_by_team: Counter[str] = Counter()
         self._memory_by_team: Counter[str] = Counter()
@@ -57,7 +65,16 @@ class Admission:
                 f"The server has reached its limit of {self._max_sandboxes} running sandboxes",
                 hint="Kill or pause a sandbox, or raise --max-sandboxes.",
             )
+        if not self._gauge.has_room((len(self._starting) + 1) * START_BYTES):
+            metrics.REFUSED["memory"].inc()
+            raise CapacityError(
+                "The server has no memory left for another sandbox", hint="Kill or pause a sandbox."
+            )
+        self._starting.add(sandbox)
         self.enter(sandbox)
+
+    def started(self, sandbox: Sandbox) -> None:
+        self._starting.discard(sandbox)
 
     def enter(self, sandbox: Sandbox) -> None:
         """Take a place whether or not there is room."""
@@ -67,6 +84,7 @@ class Admission:
 
     def leave(self, sandbox: Sandbox) -> None:
         """Safe to repeat."""
+        self._starting.discard(sandbox)
         if sandbox in self._running:
             self._running.remove(sandbox)
             self._running_by_team[sandbox.team_id] -= 1

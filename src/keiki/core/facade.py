@@ -11,8 +11,9 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
-from keiki.core import limits, metrics, starter, startup
+from keiki.core import limits, metrics, starter, startup, usage_report
 from keiki.core.access import Access
 from keiki.core.admission import Admission
 from keiki.core.agent import Agent
@@ -26,8 +27,10 @@ from keiki.core.idempotency import Idempotency
 from keiki.core.ids import new_token, same_secret
 from keiki.core.instance import Instance
 from keiki.core.journal import Journal
+from keiki.core.memory_gauge import MemoryGauge
 from keiki.core.mounts import require_copyable
 from keiki.core.paging import page_of
+from keiki.core.parking import Parking
 from keiki.core.policy import Operation, Principal
 from keiki.core.records import (
     DEFAULT_TAG,
@@ -50,6 +53,7 @@ from keiki.core.states import State
 from keiki.core.supervisor import Supervisor
 from keiki.core.tasks import Tasks
 from keiki.core.templates import Library, Shelf, Workshop
+from keiki.core.usage_report import UsageReport
 from keiki.core.vault import Vault
 from keiki.core.volumes import Volumes
 from keiki.engine.interface import Engine
@@ -93,10 +97,13 @@ class Core:
         self.events, self.webhooks = events, events.webhooks
         self._journal = journal
         self._gate = Gate(access, no_auth=settings.no_auth)
-        self._admission = Admission(settings.max_sandboxes, self._resident_mib)
+        self._engine = engine
+        gauge = MemoryGauge(engine, settings.max_memory_mib)
+        self._admission = Admission(settings.max_sandboxes, self._resident_mib, gauge)
         self._supervisor = Supervisor(
             engine, egress, settings, self._admission, journal, tasks, events
         )
+        self._parking = Parking(self._supervisor, gauge, journal, self._gate.team)
         self._snapshots = Snapshots(journal, tasks)
         self._starter = starter.Starter(self._supervisor, self._admission, journal, self._snapshots)
         self._idempotency = Idempotency()
@@ -139,6 +146,7 @@ class Core:
             )
             shelf.restock(await stack.enter_async_context(reloaded))
             stack.push_async_callback(tasks.drain)
+            stack.callback(core._snapshots.close)
             stack.push_async_callback(core._supervisor.close)
             await startup.ensure_base(engine, base, core._snapshots, settings.trusted_certificates)
             core.volumes = Volumes(
@@ -151,7 +159,26 @@ class Core:
             await stack.enter_async_context(core.library.running())
             stack.callback(tasks.spawn(core._supervisor.keep_sampling()).cancel)
             core._supervisor.on_stop = settings.on_stop
+            stack.enter_context(metrics.reporting(engine))
+            stack.push_async_callback(core._parking.close)
+            stack.callback(tasks.spawn(core._parking.keep_watch()).cancel)
             yield core
+
+    async def prepare_to_stop(self, fate: Literal["keep", "pause", "kill"]) -> int:
+        """Set what closing does, and count what runs. Raises if some sandbox cannot be parked."""
+        count = sum(i.state is State.RUNNING for i in self._supervisor.visible())
+        if fate == "pause":
+            await self._parking.park_all()
+        self._supervisor.on_stop = fate
+        return count
+
+    async def usage(self) -> UsageReport:
+        return await usage_report.report(
+            self._engine,
+            self._supervisor.visible(),
+            self._snapshots.all(),
+            lambda team_id: self._gate.team(team_id).name,
+        )
 
     async def flush(self) -> None:
         """Call before a reply, so that what it says still holds if the daemon dies."""
@@ -201,7 +228,7 @@ class Core:
         known = traffic_token and same_secret(traffic_token, sandbox.traffic_token)
         if not (sandbox.network.ingress.public or known):
             raise ForbiddenError("the sandbox's traffic access token is missing or not valid")
-        wakes = instance.state is not State.RUNNING and sandbox.lifecycle.auto_resume
+        wakes = instance.state is not State.RUNNING and sandbox.wakes_on_use
         await self._awake(instance, self._gate.holder(sandbox.key_id) if wakes else None)
         assert instance.link
         return sandbox, instance.link, instance.open_socket
@@ -272,6 +299,8 @@ class Core:
         limits.check_timeout(timeout)
         caller.require_fork_count(count)
         source = self._supervisor.find(sandbox_id, caller.team.id)
+        if source.sandbox.parked:
+            await source.settle()
         source.require_steady("forked")
         copies = [
             starter.forked(caller, source.sandbox, index, spec)
@@ -363,7 +392,7 @@ class Core:
         """Expire `timeout` seconds from now. Raises StateError if it is paused."""
         limits.check_timeout(timeout)
         instance = self._instance(caller, sandbox_id, Operation.CREATE)
-        if instance.state is not State.RUNNING:
+        if instance.state is not State.RUNNING and not instance.sandbox.parked:
             raise StateError(sandbox_id, "given a timeout", instance.state)
         if not instance.expires_before(when := time.time() + timeout):
             if extend_only:
@@ -380,7 +409,7 @@ class Core:
         network = replace(network, ingress=sandbox.network.ingress)
         caller.require_sandbox(sandbox.root_template, sandbox.resources, network)
         self.secrets.check_rules(caller, network)
-        await instance.settle()
+        await (self._awake(instance, caller) if sandbox.parked else instance.settle())
         await asyncio.shield(self._supervisor.set_network(instance, network))
 
     async def set_paused_retention(
@@ -400,13 +429,22 @@ class Core:
     async def pause(self, caller: Principal, sandbox_id: str, *, memory: bool = True) -> None:
         """Return once it is stored and holds no process. Raises StateError unless running."""
         instance = self._instance(caller, sandbox_id, Operation.SNAPSHOT)
-        await asyncio.shield(self._supervisor.pause(instance, memory=memory))
+        if instance.sandbox.parked:
+            await (instance.settle() if memory else self._awake(instance, caller))
+        if instance.sandbox.parked:
+            self._supervisor.keep_paused(instance, automatic=False)
+            await self._journal.commit()
+        else:
+            await asyncio.shield(self._supervisor.pause(instance, memory=memory))
 
     async def resume(self, caller: Principal, sandbox_id: str) -> Sandbox:
         """Wake it with the time it had left. Raises StateError unless paused."""
         instance = self._instance(caller, sandbox_id, Operation.CREATE)
-        time_left = instance.sandbox.time_left
-        await asyncio.shield(self._supervisor.resume(instance, caller.team, time_left))
+        if instance.sandbox.parked:
+            await self._awake(instance, caller)
+        else:
+            time_left = instance.sandbox.time_left
+            await asyncio.shield(self._supervisor.resume(instance, caller.team, time_left))
         return instance.sandbox
 
     async def connect(
@@ -419,6 +457,8 @@ class Core:
         limits.check_timeout(timeout)
         instance = self._instance(caller, sandbox_id, Operation.EXEC)
         await instance.settle()
+        if was_parked := instance.sandbox.parked is not None:
+            await self._awake(instance, caller)
         if instance.state is State.PAUSED:
             caller.require(Operation.CREATE)
             await asyncio.shield(
@@ -428,7 +468,7 @@ class Core:
         if instance.expires_before(when := time.time() + timeout):
             self._supervisor.expire_at(instance, when)
             self.events.timeout_changed(instance.sandbox)
-        return instance.sandbox, False
+        return instance.sandbox, was_parked
 
     async def samples(
         self,
@@ -478,11 +518,17 @@ class Core:
     # Snapshots and templates
 
     async def snapshot(
-        self, caller: Principal, sandbox_id: str, *, name: str | None = None, memory: bool = True
+        self,
+        caller: Principal,
+        sandbox_id: str,
+        *,
+        name: str | None = None,
+        memory: bool = True,
+        ttl: float | None = None,
     ) -> Snapshot:
         """Return once it is stored. `name` is `[team/]name[:tag]` and replaces its last holder.
 
-        A paused sandbox gives what its pause kept.
+        A paused sandbox gives what its pause kept. It is deleted after `ttl` seconds.
         """
         caller.require(Operation.SNAPSHOT)
         team = caller.team
@@ -492,6 +538,8 @@ class Core:
         if name and self._snapshots.find(team, f"{name}:{tag}"):
             caller.require(Operation.DELETE)
         source = self._supervisor.find(sandbox_id, team.id)
+        if source.sandbox.parked:
+            await (source.settle() if memory else self._awake(source, caller))
         source.require_steady("snapshotted")
         if source.saved and source.saved.checkpoint.has_memory and not memory:
             raise StateError(sandbox_id, "snapshotted without memory", source.state)
@@ -502,6 +550,7 @@ class Core:
                 require_copyable(checkpoint, (), "snapshotted")
                 await checkpoint.store()
                 snapshot = snapshot_of(source.sandbox, name, tag, checkpoint.has_memory)
+                snapshot = replace(snapshot, expires_at=ttl and snapshot.created_at + ttl)
                 await self._snapshots.add(Stored(snapshot, held.share()))
         source.log.event(f"snapshot {snapshot.reference} taken")
         self.events.emit(source.sandbox, Kind.CHECKPOINTED, snapshot_id=snapshot.id)
@@ -576,9 +625,12 @@ class Core:
     async def _awake(self, instance: Instance, caller: Principal | None) -> Agent:
         sandbox = instance.sandbox
         may_wake = caller and sandbox.lifecycle.auto_resume and not caller.team.blocked
+        instance.used_at = time.monotonic()
         while instance.state is not State.RUNNING:
             await instance.settle()
-            if instance.state is State.PAUSED:
+            if instance.state is State.PAUSED and sandbox.parked and caller:
+                await self._parking.wake(instance, caller.team)
+            elif instance.state is State.PAUSED:
                 if not (caller and may_wake and sandbox.paused_with_memory):
                     raise StateError(sandbox.id, "used", State.PAUSED)
                 timeout = sandbox.lifetime

@@ -63,6 +63,10 @@ class Gate:
         self._refresh()
         return self._caller(self._keys.get(key_id), "access token is not valid")
 
+    def team(self, team_id: str) -> Team:
+        self._refresh()
+        return self._teams[team_id]
+
     def _caller(self, key: Key | None, unknown: str | None) -> Principal:
         if key and key.status == "active":
             caller = Principal(self._teams[key.team_id], key.id, key.policy)

@@ -42,6 +42,7 @@ class Instance:
         """The latest pause, resume or kill."""
         self.watcher: asyncio.Task[None] | None = None
         """Waits for the machine's end."""
+        self.used_at = time.monotonic()
         self.left = False
         """It runs on, for the next daemon to adopt."""
         self.failed_auto_pauses = 0
@@ -55,6 +56,11 @@ class Instance:
     @property
     def gone(self) -> bool:
         return self.sandbox.cause is not None
+
+    @property
+    def has_clients(self) -> bool:
+        """Besides the one call that follows its service's log."""
+        return bool(self.ports or (self.guest and self.guest[1].open_calls > 1))
 
     def not_found(self) -> SandboxNotFoundError:
         return SandboxNotFoundError(self.sandbox.id, self.sandbox.cause)

@@ -84,6 +84,7 @@ class Snapshot:
     """As a sandbox's."""
     user: str = DEFAULT_USER
     workdir: str | None = None
+    expires_at: float | None = None
 
     @property
     def reference(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from keiki.core.ids import new_token
 from keiki.core.mounts import VolumeMount
@@ -55,6 +56,9 @@ class Sandbox:
     """The timeout that it was last started with."""
     time_left: float | None = None
     """While paused, how long it still had to run."""
+    parked: Literal["until_used", "until_room"] | None = None
+    """Set if the server paused it unasked. Then `end_at` is still when it expires."""
+    parked_bytes: int = 0
     service_log_seq: int | None = None
     """How far its service's output has been logged. None until it has a service."""
     tokens: dict[str, str] = field(default_factory=dict, repr=False)
@@ -65,6 +69,10 @@ class Sandbox:
     """What its ports ask for, unless they are public."""
     cause: str | None = None
     """Why it ended, from the moment that its kill begins."""
+
+    @property
+    def wakes_on_use(self) -> bool:
+        return self.lifecycle.auto_resume or self.parked is not None
 
     @property
     def guest_env(self) -> dict[str, str]:

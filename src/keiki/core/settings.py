@@ -11,6 +11,8 @@ from keiki.network import Perimeter
 class Settings:
     max_sandboxes: int = 4096
     """Running at once, over all teams. Paused sandboxes do not count."""
+    max_memory_mib: int | None = None
+    """What all sandboxes and zygotes may really hold. The host's memory limits them too."""
     no_auth: bool = False
     """A caller with no key acts for the default team. The daemon allows it on loopback only."""
     publish_host: str = "127.0.0.1"

@@ -16,6 +16,7 @@ from keiki.core.sandbox import Sandbox
 from keiki.core.tasks import Tasks
 from keiki.errors import InvalidError, KeikiError
 
+_RETRY_SECONDS = 60
 _NAME = re.compile(r"[a-z0-9_-][a-z0-9._-]{0,127}")
 
 
@@ -59,7 +60,15 @@ class Snapshots:
         self._tasks = tasks
         self._changing = asyncio.Lock()
         self._by_id: dict[str, Stored] = {}
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._by_name: dict[str, dict[str, Stored]] = {}
+
+    def all(self) -> Iterable[Stored]:
+        return self._by_id.values()
+
+    def close(self) -> None:
+        for timer in self._expiries.values():
+            timer.cancel()
 
     def of_team(self, team_id: str | None) -> list[Stored]:
         """None gives the templates."""
@@ -108,7 +117,16 @@ class Snapshots:
         self._by_id[snapshot.id] = stored
         if snapshot.name:
             self._by_name.setdefault(snapshot.name, {})[snapshot.tag] = stored
+        if snapshot.expires_at is not None:
+            self._expire_in(snapshot.expires_at - time.time(), stored)
         metrics.SNAPSHOTS.set(len(self._by_id))
+
+    def _expire_in(self, seconds: float, stored: Stored) -> None:
+        def expire() -> None:
+            self._expire_in(_RETRY_SECONDS, stored)  # A deletion that succeeds cancels this.
+            self._tasks.spawn(self._delete([stored]))
+
+        self._expiries[stored.snapshot.id] = asyncio.get_running_loop().call_later(seconds, expire)
 
     async def add(self, stored: Stored) -> None:
         """Take over its share of a stored checkpoint, and replace the holder of its name."""
@@ -142,6 +160,8 @@ class Snapshots:
         for stored in old:
             snapshot = stored.snapshot
             del self._by_id[snapshot.id]
+            if timer := self._expiries.pop(snapshot.id, None):
+                timer.cancel()
             if snapshot.name:
                 del self._by_name[snapshot.name][snapshot.tag]
                 if not self._by_name[snapshot.name]:

@@ -125,6 +125,7 @@ class Supervisor:
         if not sandbox.first_tree:
             sandbox.first_tree = checkpoint.tree
             self._engine.trees.hold(checkpoint.tree)
+        self._admission.started(sandbox)
         self._start_watching(instance, machine, link)
 
     def adopt(self, instance: Instance, machine: Machine) -> None:
@@ -132,6 +133,7 @@ class Supervisor:
         sandbox, agent = instance.sandbox, Agent(machine.connect_agent, instance.log)
         instance.guest = machine, agent
         link = instance.link = self._egress.link(sandbox.id, sandbox.network, instance.log.event)
+        sandbox.parked = None
         self._admission.enter(sandbox)
         self._start_watching(instance, machine, link)
         self.expire_at(instance, sandbox.end_at)
@@ -185,10 +187,12 @@ class Supervisor:
         sandbox = instance.sandbox
         kind = Kind.CREATED if sandbox.state is State.STARTING else Kind.RESUMED
         instance.advance(Event.DONE)
-        sandbox.started_at = time.time()
-        sandbox.lifetime = timeout
-        sandbox.delete_at = sandbox.time_left = None
-        self.expire_at(instance, None if timeout is None else sandbox.started_at + timeout)
+        if not sandbox.parked:
+            sandbox.started_at, sandbox.lifetime = time.time(), timeout
+            sandbox.end_at = None if timeout is None else sandbox.started_at + timeout
+        sandbox.delete_at = sandbox.time_left = sandbox.parked = None
+        instance.used_at = time.monotonic()
+        self.expire_at(instance, sandbox.end_at)
         instance.log.event(event)
         self.events.emit(sandbox, kind)
         self.follow_service(instance)
@@ -235,8 +239,11 @@ class Supervisor:
         self.record(instance)
 
     def delete_at(self, instance: Instance, when: float | None) -> None:
-        instance.sandbox.delete_at = when
-        instance.set_timer(when, self._end_retention)
+        if instance.sandbox.parked:
+            instance.set_timer(instance.sandbox.end_at, self._expire)
+        else:
+            instance.sandbox.delete_at = when
+            instance.set_timer(when, self._end_retention)
 
     def restart_retention(self, instance: Instance) -> None:
         seconds = instance.sandbox.lifecycle.paused_retention
@@ -246,6 +253,9 @@ class Supervisor:
         lifecycle = instance.sandbox.lifecycle
         if lifecycle.on_timeout == "kill":
             self.end(instance, "expired", "its timeout ran out")
+        elif instance.sandbox.parked:
+            if instance.state is State.PAUSED:  # Otherwise the timer is about to be set again.
+                self.keep_paused(instance, automatic=True)
         else:
             # The last attempt settles for the files.
             last = instance.failed_auto_pauses == AUTO_PAUSE_ATTEMPTS - 1
@@ -319,19 +329,27 @@ class Supervisor:
             await self._journal.commit()
 
     def finish_pause(self, instance: Instance, *, memory: bool, automatic: bool) -> None:
-        sandbox, now = instance.sandbox, time.time()
+        sandbox = instance.sandbox
         instance.advance(Event.DONE)
         instance.failed_auto_pauses = 0
         sandbox.paused_with_memory = memory
+        self._admission.leave(sandbox)
+        if sandbox.parked:
+            self.expire_at(instance, sandbox.end_at)
+        else:
+            self.keep_paused(instance, automatic=automatic)
+        instance.log.event("paused" if memory else "paused, keeping files only")
+        self.events.paused(sandbox)
+
+    def keep_paused(self, instance: Instance, *, automatic: bool) -> None:
+        """Stop its clock. One that was parked is now paused as its owner would have it."""
+        sandbox, now = instance.sandbox, time.time()
         if automatic or sandbox.end_at is None:
             sandbox.time_left = sandbox.lifetime if automatic else None
         else:
             sandbox.time_left = max(sandbox.end_at - now, 0)
-        sandbox.end_at = now
-        self._admission.leave(sandbox)
+        sandbox.end_at, sandbox.parked = now, None
         self.restart_retention(instance)
-        instance.log.event("paused" if memory else "paused, keeping files only")
-        self.events.paused(sandbox)
         self.record(instance)
 
     async def _stop(self, instance: Instance, memory: bool) -> None:
@@ -345,6 +363,7 @@ class Supervisor:
 
     def _run_on(self, instance: Instance, error: Exception, automatic: bool) -> None:
         instance.advance(Event.FAILED)
+        instance.sandbox.parked = None
         instance.log.event(f"pause failed: {error}")
         instance.failed_auto_pauses += automatic
         if instance.failed_auto_pauses == AUTO_PAUSE_ATTEMPTS:

@@ -51,6 +51,8 @@ class HostMemory:
     available: int
     used: int
     """By machines and checkpoints, with a shared page counted once."""
+    shared: int
+    """The part of that which came from checkpoints."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,8 @@ class Engine(Protocol):
 
     @property
     def trees(self) -> Trees: ...
+
+    def free_disk_bytes(self) -> int: ...
 
     async def import_root(self, root: Path) -> Checkpoint:
         """A checkpoint of files only, copied from a root file system."""

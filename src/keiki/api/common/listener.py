@@ -13,6 +13,7 @@ from keiki.api.common.guard import refuse_foreign
 from keiki.api.common.inputs import parse_text, read_json
 from keiki.api.common.openapi import describe
 from keiki.api.common.problems import problem_of
+from keiki.api.common.request_log import log_request, name_request
 from keiki.api.common.routes import PATH_PARAMETER, Access, Call, Reply, Route, RouteTable
 from keiki.api.common.runner import DIALECT
 from keiki.core import Core, Operation
@@ -47,7 +48,8 @@ def make_listener(core: Core, dialect: Dialect, tables: Iterable[RouteTable]) ->
     async def serve_document(request: web.Request) -> web.Response:
         return web.json_response(text=document())
 
-    app = web.Application(middlewares=[answer_failures])
+    app = web.Application(middlewares=[log_request, answer_failures])
+    app.on_response_prepare.append(name_request)
     app[DIALECT] = dialect
     app[CORE] = core
     app.router.add_get("/openapi.json", serve_document)

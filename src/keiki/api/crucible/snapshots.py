@@ -25,6 +25,7 @@ class SnapshotResponse(BaseModel):
     mem_path: HostPath = ""
     rootfs_path: HostPath = ""
     created_at: datetime
+    expires_at: datetime | None = None
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
@@ -34,11 +35,16 @@ class SnapshotResponse(BaseModel):
             vcpus=snapshot.resources.cpus,
             memory_mib=snapshot.resources.memory_mib,
             created_at=datetime.fromtimestamp(snapshot.created_at, UTC),
+            expires_at=datetime.fromtimestamp(at, UTC) if (at := snapshot.expires_at) else None,
         )
 
 
 class SnapshotList(BaseModel):
     snapshots: list[SnapshotResponse]
+
+
+class SnapshotQuery(BaseModel):
+    ttl_s: int | None = Field(None, ge=1, lt=1 << 31, description="Seconds to keep it.")
 
 
 class ForkQuery(BaseModel):
@@ -53,9 +59,11 @@ class ForkRequest(BaseModel):
 @routes.add(
     "POST", "/sandboxes/{id}/snapshot", verb=Operation.SNAPSHOT, status=201, errors=(404, 409, 503)
 )
-async def create_snapshot(call: Call, sandbox_id: SandboxId) -> SnapshotResponse:
+async def create_snapshot(
+    call: Call, sandbox_id: SandboxId, query: SnapshotQuery
+) -> SnapshotResponse:
     """Store a sandbox's memory, processes and files. The sandbox goes on."""
-    return SnapshotResponse.of(await call.core.snapshot(call.caller, sandbox_id))
+    return SnapshotResponse.of(await call.core.snapshot(call.caller, sandbox_id, ttl=query.ttl_s))
 
 
 @routes.add("GET", "/snapshots", verb=Operation.READ)

@@ -134,6 +134,10 @@ class Agent:
         """Fail every open and later call and stream with `error`. The first error stays."""
         self._connection.close(error)
 
+    @property
+    def open_calls(self) -> int:
+        return self._connection.open_calls
+
     async def ping(self) -> None:
         await self._call("ping", replies.NOTHING)
 

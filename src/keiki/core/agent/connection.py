@@ -113,6 +113,10 @@ class Connection:
         self._interruptible: set[asyncio.Timeout] = set()
         self._error: KeikiError | None = None
 
+    @property
+    def open_calls(self) -> int:
+        return len(self._calls)
+
     def send(
         self,
         operation: str,

@@ -96,6 +96,9 @@ class ContainerEngine:
             checkpoint.evict()
         return before - sum(checkpoint.resident_bytes for checkpoint in self._checkpoints)
 
+    def free_disk_bytes(self) -> int:
+        return self._host.pool.free_bytes()
+
     async def disk(self, only: Collection[object] | None = None) -> DiskUse:
         return await disk_report.measure(self._host, self._checkpoints, self._machines, only)
 

@@ -20,10 +20,11 @@ _V2 = "memory.max", "memory.current", r"^(?:in)?active_file (\d+)"
 class Headroom:
     """Belongs to the event loop."""
 
-    def __init__(self, top: Cgroup) -> None:
+    def __init__(self, top: Cgroup, zygotes: Cgroup) -> None:
         self.shed: Callable[[], int] = lambda: 0
         """Frees what is only a cache, and says how much."""
         self._top = top
+        self._zygotes = zygotes
         self._promised = 0
         own = Path(top.folders["memory"])
         self._groups = [
@@ -35,7 +36,8 @@ class Headroom:
 
     def read(self) -> HostMemory:
         total, available = self._total_and_available()
-        return HostMemory(total, available - self._promised, self._top.memory().private)
+        used, shared = self._top.memory().private, self._zygotes.memory().private
+        return HostMemory(total, available - self._promised, used, min(shared, used))
 
     @contextmanager
     def taking(self, size: int) -> Iterator[None]:

@@ -47,7 +47,7 @@ class Host:
             self.quotas = Quotas.of(self.pool.machines)
             self.cgroup = stack.enter_context(_top_cgroup(data_dir))
             self.watcher = Watcher(self.cgroup, self.pool)
-            self.headroom = Headroom(self.cgroup)
+            self.headroom = Headroom(self.cgroup, self.cgroup.child(HELPERS))
             self._install_runtime()
             self.scratch = self.pool.shared / "scratch"
             """For what no restart needs."""

@@ -142,6 +142,7 @@ class PauseRequest(Input):
 class SnapshotRequest(Input):
     name: str | None = None
     memory: bool = True
+    ttl: Annotated[int | None, Field(ge=1, lt=1 << 31, description="Seconds to keep it.")] = None
 
 
 class RunningQuery(Input):

@@ -31,7 +31,11 @@ async def create_snapshot(
 ) -> SnapshotInfo:
     """Store the sandbox as a template. The sandbox keeps running."""
     name = body.name or None
-    return _info(await call.core.snapshot(call.caller, sandbox_id, name=name, memory=body.memory))
+    return _info(
+        await call.core.snapshot(
+            call.caller, sandbox_id, name=name, memory=body.memory, ttl=body.ttl
+        )
+    )
 
 
 @routes.add("GET", "/snapshots", verb=Operation.READ)

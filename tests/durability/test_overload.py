@@ -1,0 +1,111 @@
+"""Memory runs short, under a budget or a control group's limit of the test's own."""
+
+import json
+import os
+import statistics
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.durability import support
+from tests.harness import wait_until
+
+
+@contextmanager
+def limited(server, mib):
+    """The kernel enforces this one, so a wrong move shows as an out-of-memory kill."""
+    group = support.cgroup(server, "memory")
+    unified = (group / "memory.max").exists()
+    limit = group / ("memory.max" if unified else "memory.limit_in_bytes")
+    limit.write_text(str(mib << 20))
+    try:
+        yield
+    finally:
+        limit.write_text("max" if unified else "-1")
+
+
+def test_shared_pages_count_once_and_copies_past_capacity_fail_alone(start_server):
+    server = start_server("--max-memory-mib", 256)
+    client = support.Client(server)
+    snapshot = client.snapshot(source := client.witness(128)[0])
+    client.kill(source)
+    source = client.create(templateID=snapshot)
+    results = server.api.post(f"/sandboxes/{source}/fork", json={"count": 30}).json()
+    codes = {each["error"]["error_code"] for each in results if "sandbox" not in each}
+    assert codes == {"sandbox_capacity_unavailable"}
+    assert 5 <= sum("sandbox" in each for each in results) < 30
+    assert support.memory_used(server) < 256 << 20
+    before = server.sandbox_ids()
+    assert server.crucible.post(f"/snapshots/snap_{snapshot}/fork?count=30").status_code == 503
+    assert server.sandbox_ids() == before
+
+
+def test_the_largest_idle_sandbox_is_parked_and_wakes_on_use(keeper, client):
+    source, secret = client.witness()
+    small, large, growing = client.fork(source, 3)
+    client.ask(small, grow_mib=20)
+    client.ask(large, grow_mib=100)
+    expiry = keeper.api.get(f"/sandboxes/{large}").json()["endAt"]
+    with limited(keeper, 1280):
+        # As much as leaves the reserve, an eighth, a little short.
+        client.ask(growing, grow_mib=1280 - 160 + 15 - (support.memory_taken(keeper) >> 20))
+        wait_until(lambda: client.state(large) == "paused", "the idle sandbox to be parked")
+        assert [client.state(each) for each in (source, small, growing)] == ["running"] * 3
+        assert client.ask(growing) == secret
+        client.kill(growing)
+        assert client.ask(large) == secret
+    assert keeper.api.get(f"/sandboxes/{large}").json()["endAt"] == expiry
+    assert "parking: memory ran short" in client.log(large)
+
+
+def test_copies_that_all_diverge_are_parked_before_the_kernel_kills_one(keeper, client):
+    diverge = (
+        "import os, time\n"
+        "while not os.path.exists('/tmp/go'): time.sleep(0.02)\n"
+        "held = [(b'x' * (1 << 20), time.sleep(0.01)) for _ in range(64)]\n"
+        "open('/tmp/done', 'w').close(); time.sleep(1000)"
+    )
+    source = client.create()
+    client.run(source, "sh", "-c", 'python3 -c "$0" >/dev/null 2>&1 &', diverge)
+    copies = client.fork(source, 14)
+    with limited(keeper, 900):
+        for copy in copies:
+            client.shell(copy, "(sleep 0.5; touch /tmp/go) >/dev/null 2>&1 &")
+        wait_until(lambda: "paused" in map(client.state, copies), "a copy to be parked")
+        for copy in copies:
+            wait_until(lambda c=copy: client.shell(c, "ls /tmp").count("done"), "a copy to finish")
+            assert client.shell(copy, "pgrep -cf '^python3 -c import'") == "1"
+            client.kill(copy)
+
+
+def cpu_seconds(server):
+    fields = Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+def test_a_thousand_live_sandboxes(keeper, client):
+    source = client.create()
+    sandboxes = [copy for _ in range(10) for copy in client.fork(source, 100)]
+    time.sleep(10)
+    before = cpu_seconds(keeper)
+    time.sleep(20)
+    idle = (cpu_seconds(keeper) - before) / 20
+    seconds = []
+    for sandbox in sandboxes[::10]:
+        began = time.perf_counter()
+        assert client.shell(sandbox, "hostname") == sandbox
+        seconds.append(time.perf_counter() - began)
+    used = json.loads(keeper.cli("df", "--json").stdout)["memory_used_bytes"]
+    began = time.perf_counter()
+    keeper.restart()
+    restart = time.perf_counter() - began
+    print(
+        f"\nidle: {idle:.1%} of a core; a command: {statistics.median(seconds) * 1000:.0f} ms, at"
+        f" most {max(seconds) * 1000:.0f}; memory: {used >> 20} MiB; restart: {restart:.1f} s"
+    )
+    assert all(client.shell(sandbox, "hostname") == sandbox for sandbox in sandboxes)
+    assert idle < 0.05
