@@ -5,7 +5,7 @@ from tests.durability.support import Client
 
 @pytest.fixture(scope="package")
 def _keeper(start_session_server):
-    server = start_session_server("--on-stop", "keep")
+    server = start_session_server("--on-stop", "keep", "--spares=0")
     yield server
     if not server.running:
         server.start()

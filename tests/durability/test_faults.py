@@ -138,7 +138,7 @@ QUICK = [
 def trials(start_session_server, isolation):
     plan_file = isolation.new_folder("plan") / "plan"
     program = sys.executable, "-P", Path(faulty.__file__), plan_file
-    server = start_session_server(program=program)
+    server = start_session_server("--spares=0", program=program)
     before = support.stored(server)
     yield Trials(server, faulty.Plan(plan_file))
     support.Client(server).clear()

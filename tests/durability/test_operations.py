@@ -23,7 +23,7 @@ def test_a_host_crash_keeps_what_was_stored_and_names_what_ran(keeper, client, i
     snapshot = client.snapshot(running)
 
     # A copy of the mounted pool's image lacks what has not reached the disk, as after a power cut.
-    after = Server(isolation, fresh=True)
+    after = Server(isolation, "--spares=0", fresh=True)
     keeper.process.send_signal(signal.SIGSTOP)
     subprocess.run(["cp", "-a", "--reflink", keeper.data_dir, after.data_dir], check=True)
     keeper.process.send_signal(signal.SIGCONT)

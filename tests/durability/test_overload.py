@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from e2b import Sandbox
 
 from tests.durability import support
 from tests.harness import wait_until
@@ -44,17 +45,18 @@ def test_shared_pages_count_once_and_copies_past_capacity_fail_alone(start_serve
 
 def test_the_largest_idle_sandbox_is_parked_and_wakes_on_use(keeper, client):
     source, secret = client.witness()
-    small, large, growing = client.fork(source, 3)
-    client.ask(small, grow_mib=20)
-    client.ask(large, grow_mib=100)
+    small, large, attached = client.fork(source, 3)
+    for sandbox, mib in (large, 100), (attached, 200), (small, 20):
+        client.ask(sandbox, grow_mib=mib)
+    command = Sandbox.connect(attached, **keeper.sdk).commands.run("sleep 1000", background=True)
     expiry = keeper.api.get(f"/sandboxes/{large}").json()["endAt"]
-    with limited(keeper, 1280):
-        # As much as leaves the reserve, an eighth, a little short.
-        client.ask(growing, grow_mib=1280 - 160 + 15 - (support.memory_taken(keeper) >> 20))
-        wait_until(lambda: client.state(large) == "paused", "the idle sandbox to be parked")
-        assert [client.state(each) for each in (source, small, growing)] == ["running"] * 3
-        assert client.ask(growing) == secret
-        client.kill(growing)
+    # A little less than the reserve is left, which is too little for a copy of the pages.
+    with limited(keeper, (support.memory_taken(keeper) >> 20) * 8 // 7 - 20):
+        wait_until(lambda: client.state(large) == "paused", "a sandbox to be parked", timeout=20)
+        assert client.state(attached) == "running"
+        assert client.ask(attached) == secret
+        assert command.kill()
+        client.kill(attached)
         assert client.ask(large) == secret
     assert keeper.api.get(f"/sandboxes/{large}").json()["endAt"] == expiry
     assert "parking: memory ran short" in client.log(large)
@@ -73,10 +75,12 @@ def test_copies_that_all_diverge_are_parked_before_the_kernel_kills_one(keeper, 
     with limited(keeper, 900):
         for copy in copies:
             client.shell(copy, "(sleep 0.5; touch /tmp/go) >/dev/null 2>&1 &")
-        wait_until(lambda: "paused" in map(client.state, copies), "a copy to be parked")
+        wait_until(lambda: "paused" in map(client.state, copies), "a parked copy", timeout=20)
         for copy in copies:
-            wait_until(lambda c=copy: client.shell(c, "ls /tmp").count("done"), "a copy to finish")
-            assert client.shell(copy, "pgrep -cf '^python3 -c import'") == "1"
+            wait_until(lambda c=copy: "done" in client.shell(c, "ls /tmp"), "its end", timeout=20)
+            assert client.shell(copy, "pgrep -cf '^python3 -c import' || true") == "1", client.log(
+                copy
+            )
             client.kill(copy)
 
 

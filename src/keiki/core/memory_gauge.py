@@ -15,11 +15,6 @@ class Reading:
     """Bytes beyond the reserve. Below 0, nothing is admitted and sandboxes are parked."""
     reserve: int
     """Room for sandboxes to grow into, and for a pause to copy their pages."""
-    host_available: int
-
-    @property
-    def critical(self) -> bool:
-        return self.spare < -self.reserve // 2
 
 
 class MemoryGauge:
@@ -39,7 +34,7 @@ class MemoryGauge:
             (available - (reserve := min(total // 8, _MAX_RESERVE_BYTES)), reserve)
             for total, available in limits
         )
-        self._last = time.monotonic(), Reading(spare, reserve, memory.available)
+        self._last = time.monotonic(), Reading(spare, reserve)
         return self._last[1]
 
     def has_room(self, size: int) -> bool:

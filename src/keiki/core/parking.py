@@ -17,7 +17,7 @@ from keiki.core import metrics
 from keiki.core.admission import START_BYTES
 from keiki.core.instance import Instance
 from keiki.core.journal import Journal
-from keiki.core.memory_gauge import MemoryGauge, Reading
+from keiki.core.memory_gauge import MemoryGauge
 from keiki.core.policy import Team
 from keiki.core.states import State
 from keiki.core.supervisor import Supervisor
@@ -30,8 +30,11 @@ _FASTEST_GROWTH = 4 << 30
 """Bytes a second, which sets how soon the next look must come."""
 _LOOK_SECONDS = 0.05, 2.0
 _SURVEY_SECONDS = 0.1
-_IDLE_CPU_SHARE = 0.02
-_IDLE_AFTER_SECONDS = 2
+_FORESIGHT_SECONDS = 0.3
+"""About how long guests go on growing before they can be held still."""
+_CALM_GROWTH = 16 << 20
+_IDLE_CPU = 0.02
+_IDLE_AFTER_SECONDS = 1
 _IDLE_PREFERRED = 4
 _RETRY_SECONDS = 30
 _PARKED_AT_ONCE = 4
@@ -42,6 +45,7 @@ _CHOSEN_AT_ONCE = 8
 class _Candidate:
     instance: Instance
     private_bytes: int
+    growth: float
     working: bool
     idle: bool
     """Not working, and with no client that a pause would cut off."""
@@ -64,23 +68,24 @@ class Parking:
         self._stopping = False
 
     async def keep_watch(self) -> None:
+        shortest, longest = _LOOK_SECONDS
         while True:
+            before = self._gauge.read().spare
+            await asyncio.sleep(wait := min(max(before / _FASTEST_GROWTH, shortest), longest))
+            growth = max(before - self._gauge.read().spare, 0) / wait
             try:
-                if not self._gauge.has_room(0):
-                    await self._make_room(0)
-                elif not self._stopping:
+                if not self._gauge.has_room(int(growth * _FORESIGHT_SECONDS)):
+                    await self._park_some(0)
+                elif growth < _CALM_GROWTH:
                     await self._wake_waiting()
             except Exception:
                 logger.exception("The memory watch failed")
-            shortest, longest = _LOOK_SECONDS
-            await asyncio.sleep(
-                min(max(self._gauge.read().spare / _FASTEST_GROWTH, shortest), longest)
-            )
 
     async def wake(self, instance: Instance, team: Team) -> None:
         """Parks idle sandboxes to make room. Raises CapacityError if there are too few."""
-        if not self._gauge.has_room(needed := instance.sandbox.parked_bytes + START_BYTES):
-            await self._make_room(needed)
+        needed = instance.sandbox.parked_bytes + START_BYTES
+        while not self._gauge.has_room(needed) and await self._park_some(needed):
+            pass
         if instance.state is State.PAUSED and instance.sandbox.parked:
             await asyncio.shield(self._supervisor.resume(instance, team, None))
 
@@ -122,40 +127,43 @@ class Parking:
                 hint="Remove the cause or kill them, and try again.",
             )
 
-    async def _make_room(self, needed: int) -> None:
+    async def _park_some(self, needed: int) -> bool:
+        """False if nothing may be parked."""
         async with self._turn:
-            while not self._gauge.has_room(needed):
-                candidates = await self._survey()
-                reading = self._gauge.read()
-                if not (chosen := _choose(candidates, reading, needed)):
-                    return
-                # A pause is slower than a guest fills memory, so those that work have to wait.
-                brakes = {
-                    each.instance: asyncio.create_task(each.instance.guest[0].hold_still())
-                    for each in candidates
-                    if reading.critical and each.working and each.instance.guest
-                }
-                try:
-                    for each in chosen:
-                        if brake := brakes.pop(each.instance, None):
-                            brake.cancel()
-                        await self._park_for_memory(each)
-                finally:
-                    for brake in brakes.values():
+            candidates = await self._survey()
+            reading = self._gauge.read()
+            spare = reading.spare - int(sum(c.growth for c in candidates) * _FORESIGHT_SECONDS)
+            critical = spare < -reading.reserve // 2
+            if not (chosen := _choose(candidates, needed - spare, critical=critical)):
+                return False
+            # A pause is slower than a guest fills memory, so those that work have to wait.
+            brakes = {
+                each.instance: asyncio.create_task(each.instance.guest[0].hold_still())
+                for each in candidates
+                if critical and each.working and each.instance.guest
+            }
+            try:
+                for each in chosen:
+                    if brake := brakes.pop(each.instance, None):
                         brake.cancel()
+                    await self._park_for_memory(each)
+            finally:
+                for brake in brakes.values():
+                    brake.cancel()
+            return True
 
     async def _survey(self) -> list[_Candidate]:
-        before = await self._footprints()
+        began, earlier = time.monotonic(), await self._footprints()
         await asyncio.sleep(_SURVEY_SECONDS)
         candidates, now = [], time.monotonic()
         for instance, footprint in (await self._footprints()).items():
-            if instance in before and self._may_try(instance):
-                used = footprint.cpu_seconds - before[instance].cpu_seconds
-                working = used > _SURVEY_SECONDS * _IDLE_CPU_SHARE
+            if (before := earlier.get(instance)) and self._may_try(instance):
+                size = footprint.private_bytes
+                growth = max(size - before.private_bytes, 0) / (now - began)
+                working = footprint.cpu_seconds - before.cpu_seconds > (now - began) * _IDLE_CPU
                 in_use = now < instance.used_at + _IDLE_AFTER_SECONDS or instance.has_clients
-                candidates.append(
-                    _Candidate(instance, footprint.private_bytes, working, not (working or in_use))
-                )
+                idle = not (working or in_use)
+                candidates.append(_Candidate(instance, size, growth, working, idle))
         return candidates
 
     async def _footprints(self) -> dict[Instance, Footprint]:
@@ -216,18 +224,12 @@ class Parking:
                     logger.warning("Sandbox %s could not be woken: %s", sandbox.id, error)
 
 
-def _choose(candidates: list[_Candidate], reading: Reading, needed: int) -> list[_Candidate]:
+def _choose(candidates: list[_Candidate], short: int, *, critical: bool) -> list[_Candidate]:
     """The idle with the most private memory, and once memory is critical, others too."""
-    chosen, short, available = [], needed - reading.spare, reading.host_available
+    chosen = []
     ranked = sorted(candidates, key=lambda c: -c.private_bytes * (_IDLE_PREFERRED if c.idle else 1))
     for candidate in ranked:
-        # A pause first makes a copy of the pages.
-        if (
-            short > 0
-            and (candidate.idle or reading.critical)
-            and candidate.private_bytes < available
-        ):
+        if short > 0 and (candidate.idle or critical):
             chosen.append(candidate)
             short -= candidate.private_bytes
-            available += candidate.private_bytes
     return chosen[:_CHOSEN_AT_ONCE]

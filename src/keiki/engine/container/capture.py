@@ -22,6 +22,7 @@ from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError
 from keiki.engine.container.dump import dump
 from keiki.engine.container.guest_processes import GuestProcess
+from keiki.engine.container.headroom import NoHeadroomError
 from keiki.engine.container.host import Host
 from keiki.engine.container.live_memory import LiveMemory, Loaded, MissedAreasError
 from keiki.engine.container.manifest import Manifest, Memory
@@ -98,7 +99,10 @@ class Capture:
         self, base: ContainerCheckpoint | None, alive: Callable[[], bool]
     ) -> ContainerCheckpoint:
         """`base` is in use by the caller, and its zygote is forked to make the new one."""
-        zygote = await (base.load() if base else self._host.empty_zygote())
+        try:
+            zygote = await (base.load() if base else self._host.empty_zygote())
+        except NoHeadroomError:
+            base, zygote = None, await self._host.empty_zygote()
 
         if not self._host.plain:
             loaded = Loaded(zygote, base.regions if base else ())
@@ -113,6 +117,14 @@ class Capture:
                     return await self._dump(base)
                 except _NeedsLockError:
                     self._lock_network = True
+                except NoHeadroomError:
+                    if not (self._stop and self._memory):
+                        raise
+                    # A pause is how memory is freed, so it must work with none to spare. CRIU
+                    # then writes every page to the disk, and shares none.
+                    self._host.pool.require_room(self._berth.cgroup.memory().private)
+                    self._memory.close()
+                    self._memory = None
                 except _BacklogError:
                     await asyncio.sleep(self._patience.pop(0))
                 except MissedAreasError:

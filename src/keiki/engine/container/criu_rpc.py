@@ -1,6 +1,5 @@
 """One conversation with a `criu swrk` worker."""
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from enum import IntEnum
@@ -47,14 +46,13 @@ async def converse(
     worker: Worker, operation: Operation, work: Path, hooks: Mapping[str, Hook], **options: Any
 ) -> None:
     """Run CRIU to its end. A hook that raises makes CRIU unwind, and is then raised again."""
-    loop = asyncio.get_running_loop()
     failure: Exception | None = None
     with linux.opened(work, 0) as work_fd:
         message = _request(operation, work_fd, options)
         while True:
             try:
                 worker.channel.send(message)
-                data = await loop.sock_recv(worker.channel, 65536)
+                data = await worker.receive()
             except ConnectionError:
                 data = b""
             if not data:

@@ -148,8 +148,9 @@ class ContainerEngine:
             zygote = await checkpoint.load()
             with nullcontext() if parking else metrics.PHASE_SECONDS.labels(phase).time():
                 await in_thread(berth.build)
-                if checkpoint.has_memory:
-                    first = await restore(host, berth, zygote, wiring, parking)
+                if memory := checkpoint.manifest.memory:
+                    with host.headroom.taking(memory.plain_bytes):
+                        first = await restore(host, berth, zygote, wiring, parking)
                 else:
                     first = await boot(host, berth, wiring)
         except BaseException as error:

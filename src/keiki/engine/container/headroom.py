@@ -11,10 +11,15 @@ from keiki.engine.interface import HostMemory
 from keiki.errors import CapacityError
 
 _FLOOR_BYTES = 64 << 20
+_NEGLIGIBLE_BYTES = 8 << 20
 _HOST = re.compile(r"MemTotal: +(\d+).*MemAvailable: +(\d+)", re.DOTALL)
 # The limit, the usage, and the lines of memory.stat that the kernel can take back.
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"
 _V2 = "memory.max", "memory.current", r"^(?:in)?active_file (\d+)"
+
+
+class NoHeadroomError(CapacityError):
+    pass
 
 
 class Headroom:
@@ -42,9 +47,12 @@ class Headroom:
     @contextmanager
     def taking(self, size: int) -> Iterator[None]:
         """For a block that allocates `size`, which the kernel's figures show only afterwards."""
+        if size < _NEGLIGIBLE_BYTES:
+            yield
+            return
         short = size + self._promised + _FLOOR_BYTES - self._total_and_available()[1]
         if short > 0 and (short := short - self.shed()) > 0:
-            raise CapacityError(
+            raise NoHeadroomError(
                 f"The host lacks {-(-short >> 20)} MiB of memory to hold the sandbox's pages",
                 hint="Kill or pause a sandbox.",
             )

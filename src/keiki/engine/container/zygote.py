@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
 
+from keiki.engine.container import linux
 from keiki.errors import EngineError
 
 ARENA_SIZE = 16 << 40
 MAX_SKIPS = 4095
 
+_CHECK_SECONDS = 0.2
 _REQUEST = struct.Struct("4Q")
 _LEDGER = struct.Struct("4Q")
 _SKIP = struct.Struct("3Q")
@@ -59,6 +61,22 @@ class Worker:
         table = b"".join(_SKIP.pack(*area) for area in areas)
         self._ledger[_LEDGER.size : _LEDGER.size + len(table)] = table
         _LEDGER.pack_into(self._ledger, 0, self.pid, 0, 0, len(areas))
+
+    async def receive(self) -> bytes:
+        """Empty if CRIU has died, even though the children that it left hold its socket open."""
+        loop = asyncio.get_running_loop()
+
+        def check() -> None:
+            nonlocal timer
+            if self.pid and _has_ended(self.pid):
+                self.channel.shutdown(socket.SHUT_RD)
+            timer = loop.call_later(_CHECK_SECONDS, check)
+
+        timer = loop.call_later(_CHECK_SECONDS, check)
+        try:
+            return await loop.sock_recv(self.channel, 65536)
+        finally:
+            timer.cancel()
 
     def close(self) -> None:
         self.channel.close()
@@ -152,6 +170,13 @@ class Zygote:
             socket.send_fds(self._control, [request], fds)
         except OSError as error:
             raise EngineError(f"A zygote does not answer: {error.strerror}") from error
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return linux.read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[0] in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
