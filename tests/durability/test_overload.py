@@ -51,7 +51,7 @@ def test_the_largest_idle_sandbox_is_parked_and_wakes_on_use(keeper, client):
     command = Sandbox.connect(attached, **keeper.sdk).commands.run("sleep 1000", background=True)
     expiry = keeper.api.get(f"/sandboxes/{large}").json()["endAt"]
     # A little less than the reserve is left, which is too little for a copy of the pages.
-    with limited(keeper, (support.memory_taken(keeper) >> 20) * 8 // 7 - 20):
+    with limited(keeper, (support.memory_taken(keeper) >> 20) * 8 // 7 - 12):
         wait_until(lambda: client.state(large) == "paused", "a sandbox to be parked", timeout=20)
         assert client.state(attached) == "running"
         assert client.ask(attached) == secret
@@ -71,16 +71,14 @@ def test_copies_that_all_diverge_are_parked_before_the_kernel_kills_one(keeper, 
     )
     source = client.create()
     client.run(source, "sh", "-c", 'python3 -c "$0" >/dev/null 2>&1 &', diverge)
-    copies = client.fork(source, 14)
     with limited(keeper, 900):
+        copies = client.fork(source, 14)
         for copy in copies:
             client.shell(copy, "(sleep 0.5; touch /tmp/go) >/dev/null 2>&1 &")
         wait_until(lambda: "paused" in map(client.state, copies), "a parked copy", timeout=20)
         for copy in copies:
             wait_until(lambda c=copy: "done" in client.shell(c, "ls /tmp"), "its end", timeout=20)
-            assert client.shell(copy, "pgrep -cf '^python3 -c import' || true") == "1", client.log(
-                copy
-            )
+            assert client.shell(copy, "pgrep -cf '^python3 -c import' || true") == "1"
             client.kill(copy)
 
 

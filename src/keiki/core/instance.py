@@ -59,8 +59,8 @@ class Instance:
 
     @property
     def has_clients(self) -> bool:
-        """Besides the one call that follows its service's log."""
-        return bool(self.ports or (self.guest and self.guest[1].open_calls > 1))
+        own_calls = self.sandbox.service_log_seq is not None  # One follows its service's log.
+        return bool(self.ports or (self.guest and self.guest[1].open_calls > own_calls))
 
     def not_found(self) -> SandboxNotFoundError:
         return SandboxNotFoundError(self.sandbox.id, self.sandbox.cause)

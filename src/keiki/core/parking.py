@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _FASTEST_GROWTH = 4 << 30
 """Bytes a second, which sets how soon the next look must come."""
-_LOOK_SECONDS = 0.05, 2.0
+_LOOK_SECONDS = 0.05, 0.5
 _SURVEY_SECONDS = 0.1
 _FORESIGHT_SECONDS = 0.3
 """About how long guests go on growing before they can be held still."""

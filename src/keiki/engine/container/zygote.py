@@ -65,6 +65,7 @@ class Worker:
     async def receive(self) -> bytes:
         """Empty if CRIU has died, even though the children that it left hold its socket open."""
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer
