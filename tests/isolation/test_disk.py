@@ -50,7 +50,7 @@ async def test_the_limit_covers_inherited_files(new_guest):
     await fill(copy)
     assert int(await copy.sh("stat -c %s /big")) < 200 * MIB
     await copy.event("Disk full")
-    await copy.sh("rm /big /second")
+    await copy.sh("rm /big; until rm /second; do sleep 0.05; done")  # XFS frees blocks lazily
     await eventually(lambda: _can_write(copy, 32))
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from keiki.engine.container import memory_use
+from keiki.engine.container import address_space, memory_use
 from keiki.errors import EngineError
 from tests.harness.waiting import eventually, wait_until
 from tests.isolation.support import MIB
@@ -67,6 +67,17 @@ async def test_a_capture_over_the_limit_is_refused(new_guest):
     with pytest.raises(EngineError, match=r"holds 2\d\d MiB of memory, and its limit is 192"):
         await copy.fork()
     assert await copy.tell(python, "pass")
+
+
+async def test_an_old_kernel_is_spared_the_dump_of_a_vast_reservation(new_guest, monkeypatch):
+    monkeypatch.setattr(address_space, "_kernel_scans_pages", lambda: False)
+    guest = await new_guest()
+    python = await guest.start_python()
+    assert await guest.tell(python, "vast = mmap.mmap(-1, 1 << 42, 0x4002)")
+    with pytest.raises(EngineError, match="reserved 4096 GiB of addresses"):
+        await guest.fork()
+    assert await guest.tell(python, "vast.close()")
+    assert await guest.fork()
 
 
 def test_the_cause_is_in_the_log_of_the_sandbox(crucible):

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from keiki.engine.container import disk_use, linux, meminfo, memory_use
+from keiki.engine.container import address_space, disk_use, linux, meminfo, memory_use
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.cgroups import MemoryUse
 from keiki.engine.container.disk_use import OpenFile
@@ -34,7 +34,8 @@ _log = logging.getLogger(__name__)
 
 
 def require_fit(berth: Berth) -> None:
-    """Refuse to capture a frozen guest that is over its memory limit. Call on a worker thread."""
+    """Refuse to capture a frozen guest that holds too much. Call on a worker thread."""
+    address_space.require_dumpable(berth.cgroup)
     limit = berth.resources.memory_mib << 20
     if (held := memory_use.held(berth.cgroup, _inherited(berth), limit)) > limit:
         raise EngineError(
