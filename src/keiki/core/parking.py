@@ -35,7 +35,6 @@ _FORESIGHT_SECONDS = 0.3
 _CALM_GROWTH = 16 << 20
 _IDLE_CPU = 0.02
 _IDLE_AFTER_SECONDS = 1
-_IDLE_PREFERRED = 4
 _RETRY_SECONDS = 30
 _PARKED_AT_ONCE = 4
 _CHOSEN_AT_ONCE = 8
@@ -47,8 +46,16 @@ class _Candidate:
     private_bytes: int
     growth: float
     working: bool
-    idle: bool
-    """Not working, and with no client that a pause would cut off."""
+    in_use: bool
+    """By a client, whom a pause would cut off."""
+
+    @property
+    def idle(self) -> bool:
+        return not (self.working or self.in_use)
+
+    @property
+    def merit(self) -> int:
+        return self.private_bytes * (4 if self.idle else 1 if self.in_use else 2)
 
 
 class Parking:
@@ -144,6 +151,8 @@ class Parking:
             }
             try:
                 for each in chosen:
+                    if each.instance.has_clients and not each.in_use:
+                        continue  # A client has come since.
                     if brake := brakes.pop(each.instance, None):
                         brake.cancel()
                     await self._park_for_memory(each)
@@ -162,8 +171,7 @@ class Parking:
                 growth = max(size - before.private_bytes, 0) / (now - began)
                 working = footprint.cpu_seconds - before.cpu_seconds > (now - began) * _IDLE_CPU
                 in_use = now < instance.used_at + _IDLE_AFTER_SECONDS or instance.has_clients
-                idle = not (working or in_use)
-                candidates.append(_Candidate(instance, size, growth, working, idle))
+                candidates.append(_Candidate(instance, size, growth, working, in_use))
         return candidates
 
     async def _footprints(self) -> dict[Instance, Footprint]:
@@ -227,8 +235,7 @@ class Parking:
 def _choose(candidates: list[_Candidate], short: int, *, critical: bool) -> list[_Candidate]:
     """The idle with the most private memory, and once memory is critical, others too."""
     chosen = []
-    ranked = sorted(candidates, key=lambda c: -c.private_bytes * (_IDLE_PREFERRED if c.idle else 1))
-    for candidate in ranked:
+    for candidate in sorted(candidates, key=lambda c: -c.merit):
         if short > 0 and (candidate.idle or critical):
             chosen.append(candidate)
             short -= candidate.private_bytes
