@@ -66,7 +66,8 @@ def test_requests_reach_servers_on_any_guest_address_unchanged(app, web):
     body = gzip.compress(os.urandom(5_000_000), 1)
     packed = {**at(sandbox), "Content-Encoding": "gzip"}
     for content in body, iter([body[:10], body[10:]]):
-        assert web.post("/echo", content=content, headers=packed).content == body
+        reply = web.post("/echo", content=content, headers=packed)
+        assert reply.content == body and "Content-Type" not in reply.headers
 
 
 def test_failures_say_what_is_wrong(app, web):

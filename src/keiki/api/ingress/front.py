@@ -11,7 +11,7 @@ from keiki.api.common import CORE, problem_of
 from keiki.api.ingress.addressing import Target, is_for_guest, target_of
 from keiki.api.ingress.door import Door
 from keiki.api.ingress.headers import ACCESS_TOKEN, TRAFFIC_TOKEN
-from keiki.api.ingress.relay import Exchange
+from keiki.api.ingress.relay import Exchange, keep_untyped
 from keiki.core import Core, Operation, SandboxNotFoundError, StateError
 from keiki.errors import ForbiddenError, KeikiError
 from keiki.network.guest import OpenSocket
@@ -32,6 +32,7 @@ _GUEST_FAILURES = (
 def install(app: web.Application) -> None:
     front = _Front(app[CORE])
     app.middlewares.insert(0, front.take)
+    app.on_response_prepare.append(keep_untyped)
     app.on_cleanup.append(front.close)
 
 
@@ -45,6 +46,8 @@ class _Front:
     async def take(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if not is_for_guest(request):
             return await handler(request)
+        if request.method == "CONNECT":
+            return _failure(405, "A sandbox's ports take no CONNECT requests")
         try:
             target = target_of(request)
             exchange = await self._admit(request, target)
@@ -85,6 +88,8 @@ class _Front:
         return Exchange(request, target, sandbox, self._door(link, open_socket))
 
     def _door(self, link: Link, open_socket: OpenSocket) -> Door:
+        if link.closed:  # The machine has just ended, and nothing would shut a new door.
+            raise SandboxNotFoundError(link.sandbox_id)
         if link not in self._doors:
             self._doors[link] = Door(open_socket, loopback=link.network.ingress.loopback)
             link.on_close.append(lambda: self._shut(link))

@@ -21,6 +21,7 @@ _HEADER_LINE = re.compile(r"([!#-'*+.^-`|~0-9A-Za-z-]+):[ \t]*([^\x00-\x08\x0a-\
 _UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
 _ENCODING = "Transfer-Encoding"
 _CHUNK_BYTES = 256 * 1024
+_UNTYPED = web.RequestKey("untyped", bool)
 
 
 @dataclass(slots=True)
@@ -53,6 +54,7 @@ class Exchange:
             if reply.status < 200 or (reply.content_length and _ENCODING in reply.headers):
                 raise ValueError("the reply could be read in two ways")
             kept = headers.for_client(reply.headers, self.target)
+            request[_UNTYPED] = "Content-Type" not in kept
             if reply.content_length and reply.content.is_eof() and request.method != "HEAD":
                 whole = await reply.read()
                 return web.Response(status=reply.status, headers=kept, body=whole)
@@ -80,6 +82,12 @@ class Exchange:
                 async with hijacked(self.request, head) as client:
                     await _join(client, reader, writer)
         return web.Response(status=101)
+
+
+async def keep_untyped(request: web.Request, response: web.StreamResponse) -> None:
+    """aiohttp gives a reply that has no type one that makes browsers download it."""
+    if request.pop(_UNTYPED, False):
+        response.headers.pop("Content-Type", None)
 
 
 async def _join(
