@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 import zipfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import dns.message
 import dns.rcode
@@ -22,7 +22,7 @@ HOST = "11.22.33.1"
 """The address of the machine that the server runs on."""
 DNS, WEB, OTHER = "11.22.33.53", "11.22.33.80", "11.22.33.81"
 MIRROR, INTRANET = "10.77.0.5", "10.77.0.6"
-ECHO_PORT = 7
+ECHO_PORT, SOCKS_PORT, SILENT_PORT = 7, 1080, 9999
 
 # `neighbour.test` shares an address with `web.test`, as a CDN's customers do.
 ZONE = {
@@ -83,6 +83,11 @@ class Internet:
         """Every name that its DNS server was asked for."""
         self.api = None
         """A handler that a test sets, for all under /api/."""
+        self.files = folder / "files"
+        """Served under /files/."""
+        self.files.mkdir()
+        self.tunnelled = []
+        """The host and port of each request to its SOCKS5 server, which wants `user:password`."""
         self.echoed = []
         """What each connection to the TCP echo port has sent."""
         sh(f"""
@@ -113,6 +118,7 @@ class Internet:
         app.router.add_get(f"/{_WHEEL}", _wheel)
         app.router.add_get("/bytes/{count}", _bytes)
         app.router.add_route("*", "/api/{name}", self._api)
+        app.router.add_static("/files", self.files)
         app.router.add_get("/", _describe)
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
@@ -120,6 +126,9 @@ class Internet:
         for port, context in (80, None), (8080, None), (443, tls):
             await web.TCPSite(runner, "0.0.0.0", port, ssl_context=context).start()
         await asyncio.start_server(self._echo, "0.0.0.0", ECHO_PORT)
+        await asyncio.start_server(self._socks, OTHER, SOCKS_PORT)
+        # It never accepts, so it leaves a half-closed connection as it is.
+        self._silent = socket.create_server((WEB, SILENT_PORT))
         for answer, place in (self._look_up, (DNS, 53)), (bytes, (WEB, ECHO_PORT)):
             await loop.create_datagram_endpoint(lambda answer=answer: _Datagrams(answer), place)
         self._ready.set()
@@ -138,6 +147,29 @@ class Internet:
             pass
         writer.close()
 
+    async def _socks(self, reader, writer):
+        async def counted(skip):
+            return await reader.readexactly((await reader.readexactly(skip + 1))[-1])
+
+        with closing(writer):
+            if 2 not in await counted(1):
+                writer.write(b"\5\xff")
+                return
+            writer.write(b"\5\2")
+            if (await counted(1), await counted(0)) != (b"user", b"password"):
+                writer.write(b"\1\1")
+                return
+            writer.write(b"\1\0")
+            if (await reader.readexactly(4))[3] == 3:
+                host = (await counted(0)).decode()
+            else:
+                host = socket.inet_ntoa(await reader.readexactly(4))
+            port = int.from_bytes(await reader.readexactly(2))
+            self.tunnelled.append((host, port))
+            far = await asyncio.open_connection(ZONE.get(host, host), port)
+            writer.write(b"\5\0\0\1" + bytes(6))
+            await asyncio.gather(_copy(reader, far[1]), _copy(far[0], writer))
+
     def _look_up(self, data):
         query = dns.message.from_wire(data)
         reply, question = dns.message.make_response(query), query.question[0]
@@ -150,6 +182,12 @@ class Internet:
         elif records.get(kind):
             reply.answer.append(dns.rrset.from_text(question.name, 60, "IN", kind, *records[kind]))
         return reply.to_wire()
+
+
+async def _copy(reader, writer):
+    with closing(writer), suppress(ConnectionError):
+        while data := await reader.read(65536):
+            writer.write(data)
 
 
 class _Datagrams(asyncio.DatagramProtocol):

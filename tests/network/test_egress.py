@@ -5,21 +5,31 @@ import json
 import socket
 import ssl
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import dns.message
 import dns.query
 import dns.rcode
 import pytest
 
-from keiki.network import HeaderRule, Network, Perimeter, chains, policy, ruleset
+from keiki.network import (
+    EgressProxy,
+    HeaderRule,
+    Network,
+    Perimeter,
+    chains,
+    egress,
+    policy,
+    ruleset,
+)
 from keiki.network.egress import Egress
 from keiki.network.guest import GATEWAY_IP, GUEST_IP
 from tests.harness import wait_until
-from tests.network.internet import DNS, ECHO_PORT, HOST, OTHER, WEB, Namespace, sh
+from tests.network.internet import DNS, ECHO_PORT, HOST, OTHER, SOCKS_PORT, WEB, Namespace, sh
 
 OPEN = Network(full_egress=True)
 BY_NAME = Network(allow_hosts=("web.test", "*.web.test"))
+TUNNEL = EgressProxy(f"other.test:{SOCKS_PORT}", "user", "password")
 
 
 class Daemon:
@@ -246,6 +256,73 @@ def test_an_update_cuts_what_it_forbids_and_keeps_the_rest(guest):
             sock.recv(4096)
 
 
+def test_an_update_stops_the_datagrams_of_a_peer_that_it_forbids(guest, internet):
+    one, flows = guest(OPEN), []
+    with ExitStack() as stack:
+        for address in OTHER, WEB:
+            far = stack.enter_context(internet.namespace.socket(socket.SOCK_DGRAM))
+            far.settimeout(20)
+            far.bind((address, 0))
+            near = one.connect(*far.getsockname(), socket.SOCK_DGRAM)
+            near.send(b"subscribe")
+            far.connect(far.recvfrom(100)[1])
+            flows.append((near, far))
+        one.update(Network(allow_cidrs=(WEB,)))
+        for _, far in flows:
+            far.send(b"news")
+    (cut, _), (kept, _) = flows
+    assert kept.recv(100) == b"news"
+    cut.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        cut.recv(100)
+
+
+def test_an_egress_proxy_carries_the_tcp_that_the_policy_allows(guest, internet):
+    one = guest(Network(allow_hosts=("web.test",), allow_cidrs=(DNS,), proxy=TUNNEL))
+    internet.tunnelled.clear()
+    assert one.look_up("web.test") == [WEB] and one.refused(OTHER)
+    assert echoes(one.connect(WEB)) and echoes(one.connect(DNS))
+    assert get(one.connect(WEB, 80), "web.test").startswith("web.test")
+    with pytest.raises(ConnectionResetError):
+        get(one.connect(WEB, 80), "neighbour.test")
+    assert echoes(one.connect(WEB, kind=socket.SOCK_DGRAM))
+    assert internet.tunnelled == [("web.test", ECHO_PORT), (DNS, ECHO_PORT), ("web.test", 80)]
+
+
+@pytest.mark.parametrize(
+    ("proxy", "words"),
+    [
+        (EgressProxy(TUNNEL.address, "user", "wrong"), "refused the username or password"),
+        (EgressProxy(TUNNEL.address), "wants other credentials"),
+        (EgressProxy(f"{OTHER}:9"), f"{OTHER}:9 gave no way"),
+        (EgressProxy(f"{HOST}:9"), "--allow-private"),
+    ],
+)
+def test_nothing_goes_around_an_egress_proxy_that_fails(guest, proxy, words):
+    one = guest(OPEN)
+    direct = one.connect(WEB)
+    one.update(Network(full_egress=True, proxy=TUNNEL))
+    tunnelled = one.connect(WEB)
+    assert echoes(tunnelled)
+    one.update(Network(full_egress=True, proxy=proxy))
+    for sock in lambda: direct, lambda: tunnelled, lambda: one.connect(WEB):
+        with pytest.raises(ConnectionError):
+            echoes(sock())
+    one.logged(words)
+
+
+def test_a_probe_leaves_a_live_half_closed_connection_alone(guest, daemon, internet):
+    one = guest(OPEN)
+    with internet.namespace.entered(), socket.create_server((WEB, 0)) as listener:
+        near = one.connect(*listener.getsockname())
+        near.shutdown(socket.SHUT_WR)
+        wait_until(lambda: "FIN-WAIT-2" in one.sh("ss -tn"))
+        daemon.run(one.link.probe(one.fd))
+        with listener.accept()[0] as far:
+            far.sendall(b"the answer")
+    assert near.recv(100) == b"the answer"
+
+
 def test_header_rules_send_only_their_hosts_to_the_interceptor(guest, daemon, monkeypatch):
     async def intercept(flow):
         loop = asyncio.get_running_loop()
@@ -289,6 +366,19 @@ def test_a_default_drop_firewall_lets_sandboxes_through_and_a_flush_is_mended(gu
         assert get(one.connect(WEB, 80), "a") == f"a at {WEB} for {HOST}"
     finally:
         sh("nft delete table ip filter")
+
+
+def test_a_legacy_firewall_that_starts_later_is_noticed(monkeypatch):
+    monkeypatch.setattr(egress, "_POLL_SECONDS", 0.05)
+    with closing(Namespace()) as host, host.entered():
+        daemon = Daemon()
+        try:
+            for _ in range(2):  # The first may be noticed along with the daemon's own changes.
+                sh("iptables-legacy -w -F FORWARD; iptables-legacy -w -P FORWARD DROP")
+                wait_until(lambda: "-o keiki0 -j ACCEPT" in sh("iptables-legacy -w -S"), timeout=20)
+        finally:
+            daemon.stop()
+        assert "keiki" not in sh("iptables-legacy -w -S")
 
 
 def test_a_guest_is_cut_off_without_its_daemon_and_wired_again_by_the_next(guest, daemon):

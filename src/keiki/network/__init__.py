@@ -2,7 +2,15 @@
 
 from keiki.network.mapping import PortMapping
 from keiki.network.perimeter import Perimeter
-from keiki.network.policy import HeaderRule, Ingress, Network
+from keiki.network.policy import EgressProxy, HeaderRule, Ingress, Network
 from keiki.network.publish import PublishedPorts
 
-__all__ = ["HeaderRule", "Ingress", "Network", "Perimeter", "PortMapping", "PublishedPorts"]
+__all__ = [
+    "EgressProxy",
+    "HeaderRule",
+    "Ingress",
+    "Network",
+    "Perimeter",
+    "PortMapping",
+    "PublishedPorts",
+]

@@ -38,6 +38,10 @@ class NamedAddresses:
         oldest = time.monotonic() - ruleset.NAMED_SECONDS
         return {address: grant.name for address, grant in self._grants.items() if grant.at > oldest}
 
+    def name_of(self, address: str) -> str | None:
+        grant = self._grants.get(address)
+        return grant.name if grant else None
+
     async def open(self, names_by_address: Mapping[str, str]) -> None:
         now, grants = time.monotonic(), self._grants
         fresh = [

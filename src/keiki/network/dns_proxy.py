@@ -11,7 +11,7 @@ from keiki.network.chains import NamedAddresses
 from keiki.network.link import Link
 from keiki.network.perimeter import Perimeter
 from keiki.network.ruleset import DNS_RATE
-from keiki.network.streams import Acceptor
+from keiki.network.streams import Acceptor, receive
 
 if TYPE_CHECKING:
     from keiki.network.resolver import Resolver
@@ -74,19 +74,14 @@ class DnsProxy:
     async def _serve_stream(self, client: socket.socket) -> None:
         link = self._links[client.getpeername()[0]]
         with link.serving():
-            while 0 < (size := int.from_bytes(await self._read(client, 2))) <= _MAX_QUERY_BYTES:
-                query = await self._read(client, size)
+            while 0 < (size := int.from_bytes(await _read(client, 2))) <= _MAX_QUERY_BYTES:
+                query = await _read(client, size)
                 if not (reply := await (await self.resolver()).answer(link, query, stream=True)):
                     return
                 await self._loop.sock_sendall(client, len(reply).to_bytes(2) + reply)
                 await asyncio.sleep(1 / DNS_RATE)  # The firewall's limit counts only packets.
 
-    async def _read(self, client: socket.socket, size: int) -> bytes:
-        """Empty if the stream ends first."""
-        data = b""
-        async with asyncio.timeout(_IDLE_SECONDS):
-            while len(data) < size:
-                if not (more := await self._loop.sock_recv(client, size - len(data))):
-                    return b""
-                data += more
-        return data
+
+async def _read(client: socket.socket, size: int) -> bytes:
+    async with asyncio.timeout(_IDLE_SECONDS):
+        return await receive(client, size)

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TypeVar
 
 from keiki.errors import HostError
-from keiki.network import refusals, ruleset, uplink
+from keiki.network import host_firewall, refusals, ruleset, uplink
 from keiki.network.chains import Chains, NamedAddresses
 from keiki.network.dns_proxy import DnsProxy
 from keiki.network.link import Link, Switchboard
@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _MAX_PROXIED = 65536
 _REST_FACTOR, _MAX_REST_SECONDS = 10, 2
+_POLL_SECONDS = 5
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ class Egress:
             NamedAddresses(router, ruleset.OPENED),
         )
         stack.callback(dns.close)
-        self._proxy = Proxy(links, dns)
+        self._proxy = Proxy(links, dns, self._perimeter)
         listener = await router.run(router.bind, socket.SOCK_STREAM, ruleset.PROXY_PORT)
         stack.callback(Acceptor(listener, self._proxy.serve, _MAX_PROXIED).close)
         reports = await router.run(router.connect_netfilter)
@@ -114,13 +115,22 @@ class Egress:
         await self._on_host(way.settle)
 
     async def _keep_settled(self, way: Uplink, changed: asyncio.Event) -> None:
-        while await changed.wait():
+        failed = False
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await changed.wait()
+            if not (changed.is_set() or failed or host_firewall.uses_legacy()):
+                continue
             changed.clear()
             start = time.monotonic()
             try:
                 await self._settle(way)
+                failed = False
             except (HostError, OSError) as error:
-                logger.warning("Cannot follow a change to the host's network: %s", error)
+                if not failed:
+                    logger.warning("Cannot follow a change to the host's network: %s", error)
+                failed = True
             # Some hosts change a huge rule set all day.
             await asyncio.sleep(min(_REST_FACTOR * (time.monotonic() - start), _MAX_REST_SECONDS))
 

@@ -123,11 +123,16 @@ def _passed_by(rule: _Json) -> str | None:
     return link if OURS.fullmatch(link) and marked and "accept" in steps[-1] else None
 
 
-def _settle_legacy_passes(name: str | None, live: Collection[str]) -> None:
+def uses_legacy() -> bool:
+    """Legacy iptables announces no change, so its rules have to be polled."""
     tables = []
     with suppress(FileNotFoundError):
         tables = Path("/proc/thread-self/net/ip_tables_names").read_text().split()
-    if "filter" not in tables or not _find("iptables-legacy"):
+    return "filter" in tables and bool(_find("iptables-legacy"))
+
+
+def _settle_legacy_passes(name: str | None, live: Collection[str]) -> None:
+    if not uses_legacy():
         return
     listing = _run("iptables-legacy", "-w", "-S", "FORWARD")
     passes = re.findall(rf"^-A FORWARD (-[io]) ({OURS.pattern}) -j ACCEPT$", listing, re.MULTILINE)

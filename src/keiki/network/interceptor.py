@@ -123,7 +123,7 @@ class _Session:
             headers.append((b"Accept-Encoding", b"identity"))
         server, mask = await self._connect(), Mask(secrets)
         address = ip_address(server.writer.get_extra_info("peername")[0])
-        if secrets and not self._tls and is_public(address):
+        if secrets and not self._tls and (self._flow.tunnelled or is_public(address)):
             raise _Refusal(403, "its rule holds a secret, which crosses the internet by HTTPS only")
         try:
             outgoing = h11.Request(method=request.method, target=request.target, headers=headers)

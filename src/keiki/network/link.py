@@ -53,7 +53,7 @@ class Link:
         self._log = log
         self._index = board.next_index()
         self._chain: Chain | None = None
-        self._closed = False
+        self.closed = False
         self._connections: dict[asyncio.Task[object], Callable[[], bool]] = {}
         self._reported: set[str] = set()
         self._period_end = 0.0
@@ -70,6 +70,10 @@ class Link:
     async def rewire(self, namespace: int) -> None:
         """`wire` for a running machine of an earlier daemon. Its outside connections are ended."""
         await self._wire(namespace, running=True)
+
+    async def probe(self, namespace: int) -> None:
+        """Once a restored guest runs, reset the half-closed connections of its source."""
+        await self._in_router(self._board.router.probe_half_closed, namespace)
 
     async def update(self, network: Network) -> None:
         """Change the policy, and cut the connections that it forbids. One call at a time."""
@@ -90,7 +94,7 @@ class Link:
                 task.cancel()
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         if self._chain:
             del self._board.links[str(IPv4Address(self._index))]
             self._board.chains.give_back(self._chain)
@@ -126,7 +130,7 @@ class Link:
     async def _wire(self, namespace: int, *, running: bool) -> None:
         board, router = self._board, self._board.router
         chain = await board.chains.take(reach_of(self.network))
-        if self._closed:
+        if self.closed:
             board.chains.give_back(chain)
             return
         self._chain = chain
@@ -137,8 +141,12 @@ class Link:
                 router.wire(own, self._index, chain.group, running)
             except OSError as error:
                 raise HostError(f"Cannot make the sandbox's link: {error.strerror}") from error
-            finally:
-                os.close(own)
 
+        await self._in_router(work, namespace)
+
+    async def _in_router(self, work: Callable[[int], None], namespace: int) -> None:
         # The caller's descriptor may be closed under the thread if this is cancelled.
-        await asyncio.shield(router.run(work, os.dup(namespace)))
+        own = os.dup(namespace)
+        done = self._board.router.run(work, own)
+        done.add_done_callback(lambda _: os.close(own))
+        await asyncio.shield(done)

@@ -2,9 +2,8 @@
 
 import ctypes
 import os
-import socket
-
-from keiki.network import netlink
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -22,11 +21,12 @@ def enter(namespace: int) -> None:
     _check(_libc.setns(namespace, _CLONE_NEWNET))
 
 
-def netlink_in(namespace: int, home: int, protocol: int = netlink.ROUTE) -> socket.socket:
-    """A socket in `namespace`, for a thread that lives in `home`."""
+@contextmanager
+def entered(namespace: int, home: int) -> Iterator[None]:
+    """For a thread that lives in `home`."""
     enter(namespace)
     try:
-        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        yield
     finally:
         enter(home)
 

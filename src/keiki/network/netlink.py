@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 
 ROUTE = 0
+SOCKETS = 4
 NETFILTER = 12
 
 REQUEST = 0x1

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address, ip_network
 
 from keiki.errors import InvalidError
@@ -46,6 +46,20 @@ class HeaderRule:
 
 
 @dataclass(frozen=True)
+class EgressProxy:
+    """A SOCKS5 server of the client's own, which carries all the TCP that the policy allows."""
+
+    address: str
+    username: str = ""
+    password: str = field(default="", repr=False)
+
+    @property
+    def place(self) -> tuple[str, int]:
+        host, _, port = self.address.rpartition(":")
+        return host, int(port)
+
+
+@dataclass(frozen=True)
 class Network:
     """Checked against the key's policy, kept and inherited. Allowing beats denying."""
 
@@ -59,6 +73,7 @@ class Network:
     dns_servers: tuple[str, ...] | None = None
     """Given when the guest finds the addresses of `allow_hosts` itself. These are open to it."""
     rules: tuple[HeaderRule, ...] = ()
+    proxy: EgressProxy | None = None
     ingress: Ingress = Ingress()
 
     def without_egress(self) -> "Network":
@@ -116,6 +131,7 @@ def checked_network(network: Network) -> Network:
         deny_cidrs=tuple(dict.fromkeys(map(_checked_range, network.deny_cidrs))),
         dns_servers=servers and tuple(map(_checked_server, servers)),
         rules=_checked_rules(network.rules),
+        proxy=network.proxy and _checked_proxy(network.proxy),
         ingress=_checked_ingress(network.ingress),
     )
 
@@ -150,6 +166,25 @@ def _checked_rules(rules: tuple[HeaderRule, ...]) -> tuple[HeaderRule, ...]:
         if not _HEADER_VALUE.fullmatch(value):
             raise InvalidError(f"the value of the header {name[:100]} holds a control character")
     return tuple(replace(rule, host=host_pattern(rule.host)) for rule in rules)
+
+
+def _checked_proxy(proxy: EgressProxy) -> EgressProxy:
+    address = proxy.address.strip().lower()
+    port = address.rpartition(":")[2]
+    if not (
+        _AUTHORITY.fullmatch(address)
+        and ":" in address
+        and port.isdigit()
+        and 0 < int(port) < 65536
+    ):
+        raise InvalidError("the egress proxy's address must be host:port, as in a.example:1080")
+    if proxy.password and not proxy.username:
+        raise InvalidError("the egress proxy's password needs a username")
+    for name, text in ("username", proxy.username), ("password", proxy.password):
+        if not _HEADER_VALUE.fullmatch(text):
+            raise InvalidError(f"the egress proxy's {name} holds a control character")
+        _check_count(f"bytes in the egress proxy's {name}", len(text.encode()), 255)
+    return replace(proxy, address=address)
 
 
 def _checked_ingress(ingress: Ingress) -> Ingress:

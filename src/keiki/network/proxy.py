@@ -1,7 +1,8 @@
 """The transparent proxy for ports 80 and 443, where one address may serve many owners' names.
 
 It reads the name that the guest asks for, and dials that name itself. Only sandboxes with name
-rules or header rules come here; all other traffic stays in the kernel.
+rules or header rules come here, and all the TCP of those with an egress proxy. All other traffic
+stays in the kernel.
 """
 
 import asyncio
@@ -12,13 +13,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 
-from keiki.network import hello, refusals
+from keiki.network import hello, refusals, socks
 from keiki.network.dns_proxy import DnsProxy
 from keiki.network.link import Link
-from keiki.network.perimeter import dial_any
-from keiki.network.policy import HeaderRule, Names
+from keiki.network.perimeter import Perimeter, dial_any
+from keiki.network.policy import EgressProxy, HeaderRule, Names
 from keiki.network.streams import readable, relay
 
+_WEB_PORTS = (80, 443)
 _HELLO_SECONDS = 30
 _SO_ORIGINAL_DST = 80
 
@@ -31,6 +33,8 @@ class Flow:
     host: str
     port: int
     tls: bool
+    tunnelled: bool
+    """Whether it leaves through an egress proxy, which sees all that is not in TLS."""
     rules: tuple[HeaderRule, ...]
     """Those of the most specific pattern that matches."""
     client: socket.socket
@@ -46,17 +50,23 @@ Interceptor = Callable[[Flow], Awaitable[None]]
 
 
 class Proxy:
-    def __init__(self, links: Mapping[str, Link], dns: DnsProxy) -> None:
+    def __init__(self, links: Mapping[str, Link], dns: DnsProxy, perimeter: Perimeter) -> None:
         self._links = links
         self._dns = dns
+        self._perimeter = perimeter
         self.interceptor: Interceptor | None = None
 
     async def serve(self, client: socket.socket) -> None:
         link = self._links[client.getpeername()[0]]
         target = client.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
         port, address = struct.unpack_from(">H", target, 2)[0], IPv4Address(target[4:8])
-        with link.serving():
-            name, tls = await _peek(client)
+        name, tls = link.chain.named.name_of(str(address)), False
+        if web := port in _WEB_PORTS:
+            name = None
+            if link.chain.reach.hosts or link.chain.reach.intercepts:
+                with link.serving():
+                    name, tls = await _peek(client)
+        rules, tunnel = _rules_for(link, name), link.network.proxy
 
         def by_name() -> bool:
             return name is not None and name in link.chain.reach.names
@@ -64,24 +74,55 @@ class Proxy:
         def by_address() -> bool:
             return address in link.chain.reach.addresses
 
+        def still_allowed() -> bool:
+            same = _rules_for(link, name) == rules and link.network.proxy == tunnel
+            return same and (by_name() or by_address())
+
+        async def dial(hosts: list[str]) -> socket.socket:
+            if tunnel and hosts:
+                return await self._dial_through(tunnel, link, hosts[0], port)
+            return await dial_any(hosts, port)
+
         async def dial_name() -> socket.socket:
             assert name
+            if tunnel and by_name():
+                return await dial([name])
             found = await (await self._dns.resolver()).addresses(link, name)
             found = [a for a in found if by_name() or IPv4Address(a) in link.chain.reach.addresses]
-            return await dial_any(sorted(found, key=lambda each: each != str(address)), port)
+            return await dial(sorted(found, key=lambda each: each != str(address)))
 
         if not (by_name() or by_address()):
             asked = name or f"a connection that names no host, to {address}"
             link.report(f"refused {asked} on port {port}: {refusals.BY_POLICY}")
             raise ConnectionRefusedError
-        rules = _rules_for(link, name)
-        with link.serving(lambda: (by_name() or by_address()) and _rules_for(link, name) == rules):
-            if name and rules and self.interceptor:
-                flow = Flow(link.sandbox_id, name, port, tls, rules, client, dial_name, link.report)
-                await self.interceptor(flow)
+        with link.serving(still_allowed):
+            if web and name and rules and self.interceptor:
+                await self.interceptor(
+                    Flow(
+                        link.sandbox_id,
+                        name,
+                        port,
+                        tls,
+                        bool(tunnel),
+                        rules,
+                        client,
+                        dial_name,
+                        link.report,
+                    )
+                )
                 return
-            with await (dial_any([str(address)], port) if by_address() else dial_name()) as server:
+            with await (dial([str(address)]) if by_address() else dial_name()) as server:
                 await relay(client, server)
+
+    async def _dial_through(
+        self, tunnel: EgressProxy, link: Link, host: str, port: int
+    ) -> socket.socket:
+        try:
+            return await socks.dial(self._perimeter, tunnel, host, port)
+        except OSError as error:
+            cause = str(error) or "it timed out"
+            link.report(f"the egress proxy {tunnel.address} gave no way to {host}:{port}: {cause}")
+            raise
 
 
 def _rules_for(link: Link, name: str | None) -> tuple[HeaderRule, ...]:

@@ -19,6 +19,8 @@ class Reach:
     resolves_itself: bool
     """The guest may find its hosts' addresses without the DNS proxy seeing them."""
     intercepts: bool
+    tunnels: bool
+    """All its TCP goes through an egress proxy."""
 
     @cached_property
     def names(self) -> Names:
@@ -38,4 +40,5 @@ def reach_of(network: Network) -> Reach:
         resolves_all=bool(by_default & PUBLIC) or not PUBLIC - allowed,
         resolves_itself=servers is not None,
         intercepts=bool(network.rules),
+        tunnels=network.proxy is not None,
     )

@@ -8,15 +8,14 @@ import asyncio
 import errno
 import os
 import socket
-import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 from pathlib import Path
 from typing import TypeVar
 
-from keiki.network import namespaces, netlink, routes, ruleset
+from keiki.network import guest_connections, namespaces, netlink, routes, ruleset
 from keiki.network.guest import GATEWAY_IP, GUEST_IP
 from keiki.network.nftables import Nftables
 from keiki.network.routes import End
@@ -40,6 +39,7 @@ _GUEST_SETUP = (
 )
 _SYSCTLS = {
     "ipv4/ip_forward": 1,
+    "ipv4/conf/all/accept_source_route": 0,  # Inherited, it would name a second destination.
     "ipv4/conf/all/rp_filter": 0,
     "ipv4/conf/default/rp_filter": 0,
     "ipv4/icmp_ratemask": 0,  # Every refusal is answered.
@@ -113,9 +113,13 @@ class Router:
         """The link goes when either namespace does. Deleting it sooner would take milliseconds."""
         near = End(f"s{index}", _GATEWAY_MAC, index, group)
         far = End("eth0", _GUEST_MAC, _GUEST_INDEX, namespace=namespace)
-        with namespaces.netlink_in(namespace, self.namespace) as guest:
+        with namespaces.entered(namespace, self.namespace):
             if running:
-                self._clear(namespace, guest)
+                guest_connections.abort_all()
+            guest = netlink.connect(netlink.ROUTE)
+        with guest:
+            if running:
+                _call_unless_gone(guest, routes.delete_link(_GUEST_INDEX))
             netlink.call(self._routes, routes.add_pair(near, far))
             netlink.call(guest, *self._guest_setup)
         netlink.call(
@@ -128,24 +132,9 @@ class Router:
     def regroup(self, index: int, group: int) -> None:
         _call_unless_gone(self._routes, routes.set_group(index, group))
 
-    def _clear(self, namespace: int, guest: socket.socket) -> None:
-        """End what a guest has left from an earlier router, so that no reader waits for ever."""
-        _call_unless_gone(guest, routes.delete_link(_GUEST_INDEX))
-        diagnostics, list_sockets, destroy, connected = 4, 20, 21, 0b100100111110
-        with namespaces.netlink_in(namespace, self.namespace, diagnostics) as sockets:
-            for family in socket.AF_INET, socket.AF_INET6:
-                head = struct.pack("BB2xI", family, socket.IPPROTO_TCP, connected)
-                with suppress(OSError):  # Not every kernel can.
-                    request = netlink.message(list_sockets, netlink.DUMP, head, bytes(48))
-                    names = (found[4:52] for found in netlink.call(sockets, request))
-                    for name in filter(_leads_outside, names):
-                        with suppress(FileNotFoundError):
-                            netlink.call(sockets, netlink.message(destroy, 0, head, name))
-
-
-def _leads_outside(socket_id: bytes) -> bool:
-    source, destination = socket_id[4:20], socket_id[20:36]
-    return _GUEST.packed in (source[:4], source[12:]) and source != destination
+    def probe_half_closed(self, namespace: int) -> None:
+        with namespaces.entered(namespace, self.namespace):
+            guest_connections.probe_half_closed()
 
 
 def _call_unless_gone(sock: socket.socket, request: bytes) -> None:

@@ -50,6 +50,7 @@ table {_TABLE} {{
     set logged {{ {_PER_SANDBOX}, timeout; timeout 1m; }}
     set queries {{ {_PER_SANDBOX}, timeout; timeout 1m; }}
     map policies {{ type devgroup : verdict; }}
+    map replies {{ type devgroup : verdict; }}
 
     chain set_source {{ }}
     chain set_quoted_source {{ }}
@@ -97,6 +98,8 @@ table {_TABLE} {{
     chain route {{
         type filter hook forward priority filter; policy drop
         oifname "{UPLINK}" accept
+        # A forbidden TCP stream ends at the guest's next ACK, but datagrams need no answer.
+        meta l4proto != tcp ct state established oifgroup vmap @replies
         iifname "{UPLINK}" ct state established,related accept
     }}
     chain hide {{
@@ -131,6 +134,10 @@ def add_policy(group: int, reach: Reach) -> str:
     rules = [f"ct mark {group} accept", "jump perimeter"]
     if reach.intercepts:
         rules += [f"{allowed} {_WEB} {proxied}", no_quic]
+    if reach.tunnels:
+        # Only a new connection can be diverted, so one that began without the tunnel ends.
+        passed = f"meta l4proto != tcp {passed}"
+        rules += [f"{each} meta l4proto tcp ct state new {proxied}" for each in (allowed, named)]
     rules.append(f"{allowed} {passed}")
     if reach.hosts:
         rules += [
@@ -145,15 +152,22 @@ def add_policy(group: int, reach: Reach) -> str:
         add set {_TABLE} allowed{group} {{ type ipv4_addr; flags interval; {elements} }}
         add set {_TABLE} {named_set(group)} {{ type ipv4_addr; flags timeout; }}
         table {_TABLE} {{ chain policy{group} {{ {"; ".join(rules)}; }}; }}
+        table {_TABLE} {{ chain replies{group} {{
+            ct mark != {group} ip saddr != @allowed{group} ip saddr != @{named_set(group)} drop
+        }}; }}
         add element {_TABLE} policies {{ {group} : goto policy{group} }}
+        add element {_TABLE} replies {{ {group} : jump replies{group} }}
     """
 
 
 def delete_policy(group: int) -> str:
     return f"""
         delete element {_TABLE} policies {{ {group} }}
+        delete element {_TABLE} replies {{ {group} }}
         flush chain {_TABLE} policy{group}
+        flush chain {_TABLE} replies{group}
         delete chain {_TABLE} policy{group}
+        delete chain {_TABLE} replies{group}
         delete set {_TABLE} allowed{group}
         delete set {_TABLE} {named_set(group)}
     """

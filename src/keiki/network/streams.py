@@ -80,6 +80,16 @@ async def relay(client: socket.socket, server: socket.socket) -> None:
         raise
 
 
+async def receive(sock: socket.socket, size: int) -> bytes:
+    """Exactly that many bytes, or none if the stream ends first."""
+    data = b""
+    while len(data) < size:
+        if not (more := await asyncio.get_running_loop().sock_recv(sock, size - len(data))):
+            return b""
+        data += more
+    return data
+
+
 async def readable(sock: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     await _ready(sock.fileno(), loop.add_reader, loop.remove_reader)
