@@ -42,6 +42,22 @@ def test_profile_and_size_apply(crucible):
     assert (result.exit_code, result.exit["oom_killed"]) == (-1, True)
 
 
+def test_oom_killed_means_that_the_limit_killed_it(crucible):
+    box = crucible.create(memory_mib=128)["id"]
+    # With this in the background, a victim is far smaller than the limit.
+    hold = "import os, time; a = b'x' * 42000000; os.closerange(1, 3); os.fork() or time.sleep(99)"
+    crucible.exec(box, "python3", "-Sc", hold)
+    hog = ["python3", "-Sc", "b'x' * (100 << 20)"]
+    assert crucible.exec(box, *hog).exit["oom_killed"]
+    result = crucible.exec(box, "sh", "-c", "kill -9 $$").exit
+    assert (result["signal"], "oom_killed" in result) == ("SIGKILL", False)
+    service = f"/sandboxes/{box}/service"
+    crucible.put(service, json={"cmd": hog})
+    crucible.post(f"{service}/start")
+    wait_until(lambda: "last_exit" in crucible.get(service).json())
+    assert crucible.get(service).json()["last_exit"]["oom_killed"]
+
+
 def test_a_lifetime_ends_it(crucible):
     path = f"/sandboxes/{crucible.create(timeout_s=1)['id']}"
     wait_until(lambda: crucible.get(path).status_code == 404)

@@ -68,6 +68,17 @@ def test_listing_filters_and_pages(server):
     assert pages(template="another") == [[]]
 
 
+def test_a_listing_counts_the_running_matches_of_all_its_pages(server):
+    *_, paused = (Sandbox.create(metadata={"counted": "yes"}) for _ in range(3))
+    paused.pause()
+
+    def total(**query):
+        reply = server.api.get("/v2/sandboxes", params={"metadata": "counted=yes", **query})
+        return reply.headers.get("X-Total-Running")
+
+    assert (total(limit=1), total(state="running"), total(state="paused")) == ("2", "2", None)
+
+
 def test_connect_only_extends_and_set_timeout_may_shorten(server, sandbox):
     end = sandbox.get_info().end_at
     sandbox.connect(timeout=10)

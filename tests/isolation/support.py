@@ -89,9 +89,7 @@ class Guests:
         return await self.start(replace(SMALL, **limits), self._checkpoint)
 
     async def start(self, size, checkpoint):
-        identity = Identity(
-            sandbox_id="guest", hostname="guest", fork_id="sbx_guest", memory_mib=size.memory_mib
-        )
+        identity = Identity(sandbox_id="guest", hostname="guest", fork_id="sbx_guest")
         guest = Guest(self, *await start_guest(self._engine, checkpoint, size, identity), size)
         self._started.append(guest)
         return guest

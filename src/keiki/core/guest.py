@@ -24,7 +24,7 @@ async def start_guest(
     """The one path of create, fork and resume. It gives a ready guest or leaves nothing."""
     with metrics.measured("start"):
         machine = await engine.start(checkpoint, resources, wiring, mounts)
-        agent = Agent(machine.connect_agent, observer)
+        agent = Agent(machine.connect_agent, observer, machine.oom_kills)
         try:
             machine.set_hostname(identity.hostname)
             try:

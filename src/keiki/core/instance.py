@@ -137,5 +137,4 @@ class Instance:
             snapshot_id=sandbox.source_snapshot_id,
             index=sandbox.index,
             generation=sandbox.generation,
-            memory_mib=sandbox.resources.memory_mib,
         )

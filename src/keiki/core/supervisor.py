@@ -130,7 +130,8 @@ class Supervisor:
 
     def adopt(self, instance: Instance, machine: Machine) -> None:
         """Take back a sandbox that an earlier daemon left running."""
-        sandbox, agent = instance.sandbox, Agent(machine.connect_agent, instance.log)
+        sandbox = instance.sandbox
+        agent = Agent(machine.connect_agent, instance.log, machine.oom_kills)
         instance.guest = machine, agent
         link = instance.link = self._egress.link(sandbox.id, sandbox.network, instance.log.event)
         sandbox.parked = None

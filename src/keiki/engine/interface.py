@@ -136,6 +136,9 @@ class Machine(Protocol):
 
     async def usage(self) -> Usage: ...
 
+    def oom_kills(self) -> list[float]:
+        """The latest times, up to this moment, when its memory limit was seen to kill a process."""
+
     def footprint(self) -> Footprint:
         """Raises OSError once it has ended."""
 

@@ -30,7 +30,6 @@ class Sandbox:
         self._env: dict[str, str] = {}
         self._user = "root"
         self._workdir: str | None = None
-        self.memory_bytes: int | None = None
         self.trust = network.Trust()
 
     async def adopt(
@@ -44,12 +43,10 @@ class Sandbox:
         env: dict[str, str],
         user: str,
         workdir: str | None,
-        memory_bytes: int | None,
         nameserver: str,
         **_from_newer_daemons: object,
     ) -> dict[str, object]:
         self._env, self._user, self._workdir = env, user, workdir
-        self.memory_bytes = memory_bytes
         previous, self._id = self._id, identity["sandbox_id"]
         problems = []
         if previous is None:

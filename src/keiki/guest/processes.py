@@ -83,7 +83,7 @@ class Process:
             return
         if self._timer:
             self._timer.cancel()
-        self.exit = self.child.result(self._table.sandbox.memory_bytes, self._timed_out)
+        self.exit = self.child.result(self._timed_out)
         # What is left behind may go on writing. Closing its pipes would kill it.
         self.child.on_output = self.child.on_exit = self._timer = None
         self.regulate()
@@ -166,7 +166,7 @@ class Subscription:
 
 class Processes:
     def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox = sandbox
+        self._sandbox = sandbox
         self._active: dict[int, Process] = {}
         self._ended: dict[int, tuple[Process, float]] = {}
         """Oldest first, each with the time when it ended."""
@@ -185,11 +185,11 @@ class Processes:
         tag: str | None,
         timeout: float | None,
     ) -> object:
-        account = self.sandbox.account(user)
-        folder = self.sandbox.resolve(cwd, account)
+        account = self._sandbox.account(user)
+        folder = self._sandbox.resolve(cwd, account)
         if not cwd and not os.path.isdir(folder):
             folder = "/"  # System accounts often have no home.
-        variables = self.sandbox.environment(account) | env
+        variables = self._sandbox.environment(account) | env
         child = spawn(argv, variables, folder, account, stdin=stdin, terminal=terminal)
         info = {"pid": child.pid, "argv": argv, "env": env, "cwd": cwd, "tag": tag}
         self._active[child.pid] = process = Process(self, child, info, terminal is not None)

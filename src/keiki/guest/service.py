@@ -218,7 +218,7 @@ class Service:
         assert child is not None
         child.drain()
         child.kill_leftovers()
-        result = child.result(self._sandbox.memory_bytes)
+        result = child.result()
         self._note_exit(result, None)
         if self._state != "stopping":
             if result["duration_ms"] >= _STABLE_MS:

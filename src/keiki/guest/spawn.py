@@ -9,7 +9,7 @@ import os
 import resource
 import sys
 from _struct import pack, unpack
-from time import monotonic
+from time import monotonic, time
 
 from keiki.guest import libc, loop
 from keiki.guest.accounts import read_small
@@ -119,22 +119,21 @@ class Child:
             self.on_output(channel, data)
         return len(data)
 
-    def result(self, memory_bytes: int | None, timed_out: bool = False) -> dict[str, Any]:
+    def result(self, timed_out: bool = False) -> dict[str, Any]:
         assert self._ended is not None
         status, usage, ended = self._ended
         signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
-        peak = usage.ru_maxrss << 10
-        at_limit = memory_bytes is not None and peak >= memory_bytes * 0.95
+        from_elsewhere = signal == SIGKILL and not self._killed
         return {
             "code": -1 if signal else os.WEXITSTATUS(status),
             "signal": signal,
             "timed_out": timed_out and signal == SIGKILL,
-            "oom_killed": signal == SIGKILL and not self._killed and at_limit,
+            "killed_at": time() - (monotonic() - ended) if from_elsewhere else None,
             "duration_ms": int((ended - self.started) * 1000),
             "usage": {
                 "cpu_user_ms": int(usage.ru_utime * 1000),
                 "cpu_sys_ms": int(usage.ru_stime * 1000),
-                "peak_memory_bytes": peak,
+                "peak_memory_bytes": usage.ru_maxrss << 10,
                 "page_faults_major": usage.ru_majflt,
                 "context_switches_involuntary": usage.ru_nivcsw,
                 "io_read_bytes": usage.ru_inblock * 512,

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import math
 import socket
-from collections.abc import AsyncIterable, Callable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import lru_cache
@@ -24,6 +24,7 @@ from keiki.core.agent.types import (
     Command,
     Completed,
     Entry,
+    Exit,
     FileEvent,
     Identity,
     Observer,
@@ -49,6 +50,8 @@ _WHOLE_TREE = 600.0
 """Seconds for a call that visits every file under a folder."""
 _KEPT_BY_RUN = 1 << 20
 _MAX_OBSERVED = 8192
+_NOTICE_SECONDS = 5
+"""How far apart the engine and the agent may see one kill."""
 
 
 class Agent:
@@ -63,12 +66,14 @@ class Agent:
         self,
         connect: Callable[[], socket.socket],
         observer: Observer | None = None,
+        oom_kills: Callable[[], Iterable[float]] = tuple,
         *,
         patience: float = 30,
     ) -> None:
-        """`patience` is how many seconds the agent has to answer."""
+        """`oom_kills` is the machine's. `patience` is how many seconds the agent has to answer."""
         self._connection = Connection(connect, patience)
         self._observer = observer
+        self._oom_kills = oom_kills
         self._observations: dict[int, Observation] = {}
         self._input_turns: WeakValueDictionary[Selector, asyncio.Lock] = WeakValueDictionary()
         self._has_service = asyncio.Event()
@@ -96,7 +101,6 @@ class Agent:
             "env": dict(identity.env),
             "user": identity.user,
             "workdir": identity.workdir,
-            "memory_bytes": identity.memory_mib and identity.memory_mib << 20,
             "nameserver": GATEWAY_IP,
         }
         adopted = await self._call("adopt", replies.ADOPTED, **arguments)
@@ -169,6 +173,7 @@ class Agent:
             call,
             subscribed,
             self._observe(subscribed),
+            self._explained,
             timeout=command.timeout,
             kill_on_close=command.kill_on_close,
         )
@@ -187,7 +192,9 @@ class Agent:
         """Get the output that no stream has had yet, then the exit, even after it ended."""
         call = self._connection.send("process.attach", {"process": process})
         subscribed = await self._connection.finish(call, replies.SUBSCRIBED)
-        return ProcessStream(self._connection, call, subscribed, self._observe(subscribed))
+        return ProcessStream(
+            self._connection, call, subscribed, self._observe(subscribed), self._explained
+        )
 
     async def list_processes(self) -> list[ProcessInfo]:
         """The commands that are still running."""
@@ -294,7 +301,7 @@ class Agent:
     async def configure_service(self, spec: ServiceSpec) -> ServiceStatus:
         """Set the spec. An active service is relaunched, and any other is left stopped."""
         fields = vars(spec) | {"argv": list(spec.argv), "env": dict(spec.env)}
-        status = await self._call("service.configure", replies.SERVICE_STATUS, spec=fields)
+        status = await self._service("configure", spec=fields)
         self._has_service.set()
         return status
 
@@ -305,18 +312,18 @@ class Agent:
         return self._first_service_seq
 
     async def service_status(self) -> ServiceStatus:
-        return await self._call("service.status", replies.SERVICE_STATUS)
+        return await self._service("status")
 
     async def start_service(self) -> ServiceStatus:
         """Does nothing if it runs. A launch that fails gives the state `failed`."""
-        return await self._call("service.start", replies.SERVICE_STATUS, restart=False)
+        return await self._service("start", restart=False)
 
     async def restart_service(self) -> ServiceStatus:
-        return await self._call("service.start", replies.SERVICE_STATUS, restart=True)
+        return await self._service("start", restart=True)
 
     async def stop_service(self, grace: float | None = None) -> ServiceStatus:
         """Signal it and return at once, usually with the state `stopping`."""
-        return await self._call("service.stop", replies.SERVICE_STATUS, grace=grace)
+        return await self._service("stop", grace=grace)
 
     async def service_logs(
         self, from_seq: int = 0, max_bytes: int = 256 << 10, *, wait: bool = False
@@ -352,6 +359,17 @@ class Agent:
             operation, arguments, extra_time=extra_time, head_limit=MAX_HEAD
         )
         return await self._connection.finish(call, shape)
+
+    async def _service(self, operation: str, /, **arguments: object) -> ServiceStatus:
+        status = await self._call(f"service.{operation}", replies.SERVICE_STATUS, **arguments)
+        return replace(status, last_exit=status.last_exit and self._explained(status.last_exit))
+
+    def _explained(self, exit: Exit) -> Exit:
+        if (when := exit.killed_at) is None:
+            return exit
+        earliest = when - min(exit.duration_ms / 1000, _NOTICE_SECONDS)
+        at_limit = any(earliest <= kill <= when + _NOTICE_SECONDS for kill in self._oom_kills())
+        return replace(exit, oom_killed=at_limit)
 
     async def _input(self, process: Selector, data: bytes, close: bool) -> None:
         # One chunk at a time, so that input for a process that is not reading waits here.

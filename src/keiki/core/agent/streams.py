@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
@@ -81,6 +82,7 @@ class ProcessStream(Stream[Output | Exit]):
         opening: Call,
         subscribed: replies.Subscribed,
         observation: Observation | None,
+        explained: Callable[[Exit], Exit],
         *,
         timeout: float | None = None,
         kill_on_close: bool = False,
@@ -90,6 +92,7 @@ class ProcessStream(Stream[Output | Exit]):
         self._offset = subscribed.offset
         """What the caller has taken. The agent keeps the rest for a later stream."""
         self._observation = observation
+        self._explained = explained
         self._longest_silence = math.inf if timeout is None else timeout
         self._kill_on_close = kill_on_close
         self._finished = False
@@ -147,7 +150,7 @@ class ProcessStream(Stream[Output | Exit]):
         if position != len(records) or not (records or exit):
             raise self._connection.reject("a command's output is malformed")
         if exit:
-            self._items.append(exit)
+            self._items.append(self._explained(exit))
 
     def _release(self) -> None:
         self._connection.before_detach.discard(self._give_back)

@@ -34,8 +34,6 @@ class Identity:
     """Which of one request's copies this is, from 0."""
     generation: int = 0
     """How many forks lie between this sandbox and one made from a template."""
-    memory_mib: int | None = None
-    """The sandbox's limit, by which a kill is recognised as `oom_killed`."""
     certificates: str = ""
     """Authorities, in PEM, to trust besides the image's."""
 
@@ -100,9 +98,12 @@ class Exit:
     """-1 if a signal ended the process."""
     signal: Annotated[int, Field(ge=1, le=64)] | None
     timed_out: bool
-    oom_killed: bool
+    killed_at: float | None
+    """The time of a SIGKILL that the agent did not send."""
     duration_ms: Count
     usage: ResourceUsage
+    oom_killed: bool = False
+    """Only the engine knows, so the client fills this in."""
 
 
 @dataclass(frozen=True)

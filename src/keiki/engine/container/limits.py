@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -103,6 +104,7 @@ class Limits:
         self._cpu_seconds: float | None = None
         self._usage: Usage | None = None
         self._oom_kills = self._cgroup.oom_kills()
+        self._oom_times: deque[float] = deque(maxlen=64)
         self._refused_forks = self._cgroup.refused_forks()
         self._told: dict[str, float] = {}
 
@@ -157,10 +159,16 @@ class Limits:
             )
         return replace(self._usage, disk_bytes=self._disk_bytes or 0)
 
+    def oom_kills(self) -> list[float]:
+        with suppress(OSError):  # The machine may have ended.
+            self._report_kernel_limits()
+        return list(self._oom_times)
+
     def _report_kernel_limits(self) -> None:
         size = self._berth.resources
         before, self._oom_kills = self._oom_kills, self._cgroup.oom_kills()
         if killed := self._oom_kills - before:
+            self._oom_times.append(time.time())
             victims = "a process was" if killed == 1 else f"{killed} processes were"
             self._tell(f"Out of memory: {victims} killed at the limit of {size.memory_mib} MiB")
         before, self._refused_forks = self._refused_forks, self._cgroup.refused_forks()
@@ -205,7 +213,10 @@ class Limits:
 
     def _kill_largest(self) -> str | None:
         others = memory_use.holders(set(self._cgroup.pids()) - {self._agent})
-        return self._kill(max(others, key=lambda h: h.anonymous).pid) if others else None
+        if not others:
+            return None
+        self._oom_times.append(time.time())  # First, since its exit may be asked about at once.
+        return self._kill(max(others, key=lambda h: h.anonymous).pid)
 
     # Disk
 

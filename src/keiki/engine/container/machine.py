@@ -108,6 +108,9 @@ class ContainerMachine:
         self._running()
         return await self._limits.usage()
 
+    def oom_kills(self) -> list[float]:
+        return self._limits.oom_kills()
+
     def footprint(self) -> Footprint:
         self._running()
         return Footprint(self.berth.cgroup.cpu_seconds(), self.berth.cgroup.memory().private)

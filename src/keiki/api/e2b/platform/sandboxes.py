@@ -1,6 +1,7 @@
 """A sandbox's life: create, fork, list, connect, pause and kill."""
 
 import time
+from dataclasses import replace
 
 from typing_extensions import TypedDict
 
@@ -115,7 +116,11 @@ async def list_sandboxes(
         limit=query.limit,
         token=query.next_token,
     )
-    return Reply(list(map(views.listed, page.items)), headers=views.page_headers(page.next_token))
+    headers = views.page_headers(page.next_token)
+    if not where.states or State.RUNNING in where.states:
+        running = replace(where, states=frozenset({State.RUNNING}))
+        headers["X-Total-Running"] = str(len(call.core.list_sandboxes(call.caller, running).items))
+    return Reply(list(map(views.listed, page.items)), headers=headers)
 
 
 @routes.add("GET", "/sandboxes", verb=Operation.READ)
