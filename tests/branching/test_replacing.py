@@ -12,7 +12,7 @@ from e2b import NotFoundException, SandboxException, SandboxNotFoundException, V
 
 from keiki import Sandbox
 from tests.branching.support import PORT, fork, kinds, recall, remember, run, start_memory
-from tests.durability.support import machines
+from tests.durability.support import machines, pool
 from tests.harness import wait_until
 from tests.harness.callers import api_of, new_key
 
@@ -144,8 +144,8 @@ def test_racing_calls_all_finish_and_leave_one_sandbox(server, warm):
     for copy in copies:
         remember(copy, copy.sandbox_id)
     calls = [*(copy.promote for copy in copies), lambda: warm.rollback(snapshot), warm.pause]
-    with ThreadPoolExecutor(len(calls)) as pool:
-        list(pool.map(lambda call: call(), calls))
+    with ThreadPoolExecutor(len(calls)) as threads:
+        list(threads.map(lambda call: call(), calls))
     assert recall(warm.connect()) in {"warm", *(copy.sandbox_id for copy in copies)}
     assert [node.id for node in warm.lineage() if node.kind == "sandbox"] == [warm.sandbox_id]
 
@@ -175,15 +175,14 @@ def test_volumes_stay_and_a_failed_restore_changes_nothing(server):
     assert sandbox.files.read("/data/kept") == "yes"
     assert kinds(sandbox.diff()).keys() == {"/home/user/memory.py"}
 
-    # The fork's memory needs a file of the volume that is then deleted.
+    # Two machines cannot hold one lock, so the restore fails while the fork runs.
     remember(copy := fork(sandbox), "copy")
-    run(copy, "exec 3</data/kept; setsid --fork sleep 100 >/dev/null 2>&1")
-    copy.pause()
-    run(sandbox, "mv /data/kept /data/moved")
-    with pytest.raises(SandboxException, match="is gone"):
+    run(copy, "exec 3</data/kept; flock 3; setsid --fork sleep 100 >/dev/null 2>&1")
+    with pytest.raises(SandboxException, match="is locked"):
         copy.promote()
     assert recall(sandbox) == over_http(server, sandbox) == "warm"
-    run(sandbox, "mv /data/moved /data/kept")
+    assert recall(copy) == "copy"
+    copy.pause()
     copy.promote()
     assert recall(sandbox) == "copy"
     sandbox.kill_tree(snapshots=True)
@@ -192,14 +191,14 @@ def test_volumes_stay_and_a_failed_restore_changes_nothing(server):
 
 @pytest.mark.parametrize("rounds", [1, pytest.param(12, marks=pytest.mark.heavy)])
 def test_a_crash_leaves_both_changes_or_neither(start_server, rounds):
-    server = start_server("--spares=0")
+    server = start_server("--spares=0", "--on-stop", "keep")
     parent = Sandbox.create(timeout=600, **server.sdk)
     start_memory(parent, "start")
     snapshot = parent.create_snapshot()
 
     def crash_during(call, when):
-        with ThreadPoolExecutor(1) as pool:
-            outcome = pool.submit(call)
+        with ThreadPoolExecutor(1) as threads:
+            outcome = threads.submit(call)
             while not (outcome.done() or when()):
                 pass
             server.stop(signal.SIGKILL)
@@ -231,4 +230,12 @@ def test_a_crash_leaves_both_changes_or_neither(start_server, rounds):
             assert len(machines(server)) == len(server.sandbox_ids())
             copy.kill()
     assert kinds(parent.diff()) == {"/home/user/memory.py": "added"}
+
+    server.restart()  # A snapshot is checked when it is next read.
+    for image in pool(server).glob("shared/checkpoints/*/images/pstree.img"):
+        image.write_bytes(b"damaged")
+    remember(parent, "unharmed")
+    with pytest.raises(SandboxException, match="damaged"):
+        parent.rollback(snapshot)
+    assert recall(parent) == over_http(server, parent) == "unharmed"
     parent.kill()

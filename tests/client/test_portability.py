@@ -26,7 +26,9 @@ before = set(sys.modules)
 import keiki
 assert set(sys.modules) - before == {"keiki"}, set(sys.modules) - before
 assert keiki.__file__.startswith(sys.argv[1])
-import keiki.client.pytest_plugin
+import importlib.metadata
+[plugin] = importlib.metadata.distribution("keiki").entry_points.select(group="pytest11")
+assert plugin.load().forked
 assert "e2b" not in sys.modules
 with keiki.Sandbox.create() as sandbox:
     print(sandbox.map(["echo mapped"])[0].stdout, keiki.AsyncSandbox.__name__)

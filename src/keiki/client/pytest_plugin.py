@@ -7,8 +7,9 @@ import json
 import shutil
 import sqlite3
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ _CONNECTION = ("api_key", "api_url", "sandbox_url", "domain")
 _RETENTION_SECONDS = 24 * 3600
 _LOCK_SECONDS = 24 * 3600
 
+_declared: Counter[str] = Counter()
+
 
 def forked(*, timeout: int = 600, **create: Any) -> Callable[[Warm], Any]:
     """Turn a function that warms a sandbox into a fixture that gives a fork of that sandbox.
@@ -34,12 +37,17 @@ def forked(*, timeout: int = 600, **create: Any) -> Callable[[Warm], Any]:
     """
 
     def declare(warm: Warm) -> Any:
+        # The same in every worker, and distinct even if one function warms several stacks.
+        place = f"{warm.__code__.co_filename}:{warm.__qualname__}"
+        _declared[place] += 1
+        stack = f"{place}:{_declared[place]}"
+
         def fixture(pytestconfig: pytest.Config) -> Iterator["Sandbox"]:
             from e2b.connection_config import ApiParams
 
             from keiki.client.sandbox import Sandbox
 
-            source_id = _warmed(pytestconfig, warm, {**create, "timeout": timeout})
+            source_id = _warmed(pytestconfig, stack, warm, {**create, "timeout": timeout})
             options = {name: create[name] for name in create.keys() & ApiParams.__annotations__}
             [copy] = Sandbox.fork(source_id, timeout, **options)
             if isinstance(copy, Exception):
@@ -47,15 +55,14 @@ def forked(*, timeout: int = 600, **create: Any) -> Callable[[Warm], Any]:
             yield copy
             copy.kill()
 
-        fixture.__doc__ = warm.__doc__
-        return pytest.fixture(fixture, name=warm.__name__)
+        fixture.__name__, fixture.__doc__ = warm.__name__, warm.__doc__
+        return pytest.fixture(fixture)
 
     return declare
 
 
-def _warmed(config: pytest.Config, warm: Warm, create: dict[str, Any]) -> str:
+def _warmed(config: pytest.Config, name: str, warm: Warm, create: dict[str, Any]) -> str:
     """The paused sandbox's ID. The database is also the lock that xdist's workers wait on."""
-    name = f"{warm.__code__.co_filename}:{warm.__code__.co_firstlineno}:{warm.__qualname__}"
     connection = json.dumps({key: create[key] for key in _CONNECTION if key in create})
     with closing(_database(_folder(config))) as database:
         query = "select id, failure from stacks where name = ?"
@@ -113,10 +120,12 @@ def _clear(folder: Path) -> None:
         stacks = database.execute("select id, connection from stacks where id not null").fetchall()
     shutil.rmtree(folder)
     for sandbox_id, connection in stacks:
+        from e2b import SandboxNotFoundException
+
         from keiki.client.sandbox import Sandbox
 
-        # With its tree go the forks of a worker that crashed.
-        Sandbox.kill_tree(sandbox_id, **json.loads(connection))
+        with suppress(SandboxNotFoundException):  # With it go the forks of a worker that crashed.
+            Sandbox.kill_tree(sandbox_id, **json.loads(connection))
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -18,7 +18,7 @@ _TASKS = 100
 
 
 async def rows(rig: Rig) -> AsyncIterator[Row]:
-    for heap_mib in 64, 1024:
+    for heap_mib in 128, 1024:
         if fits(4 * heap_mib):
             for row in await _rollback_and_promote(rig, heap_mib):
                 yield row
@@ -116,4 +116,4 @@ async def _map(rig: Rig) -> Row:
     for _ in range(rig.runs):
         await ours.time(in_one_call)
         await theirs.time(call_by_call)
-    return Row(f"Map {_TASKS} tasks", ours, theirs, "fork, write, run and kill", 1)
+    return Row(f"Map {_TASKS} tasks", ours, theirs, "fork, write, run and kill")

@@ -7,7 +7,6 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
 from typing import Literal, TypeVar
 
 from keiki.core import metrics
@@ -24,9 +23,12 @@ from keiki.errors import InvalidError, NotFoundError
 T = TypeVar("T")
 
 MAX_CHANGES = 1_000_000
+MAX_PATH_CHARACTERS = 96 << 20
+"""Of all changes together."""
 MAX_PATCHED_BYTES = 128 << 20
 MAX_SECONDS = 50
 """Clients give up on a request after 60."""
+_LONGEST_MATCHED = 4096
 _NARROW = "Narrow it with path or exclude."
 
 
@@ -63,15 +65,15 @@ class Diffs:
         def write(changes: Iterator[Change]) -> bytes:
             files, size = [], 0
             for change in changes:
-                size += sum(version.size for version in (change.old, change.new) if version)
+                name = os.fsencode("/".join(change.path[depth:] or change.path[-1:]))
+                size += sum(v.size + 2 * len(name) for v in (change.old, change.new) if v)
                 if size > MAX_PATCHED_BYTES:
                     raise InvalidError(
                         f"A patch covers at most {MAX_PATCHED_BYTES >> 20} MiB of old and new "
                         f"content, and passes that at {_difference(change).path!r:.300}",
                         hint=_NARROW,
                     )
-                name = "/".join(change.path[depth:] or change.path[-1:])
-                files.append(git_patch.of_file(os.fsencode(name), change.old, change.new))
+                files.append(git_patch.of_file(name, change.old, change.new))
             return b"".join(files)
 
         return await self._compare(caller, sandbox_id, query, git_patch.is_refused, write)
@@ -87,12 +89,17 @@ class Diffs:
         caller.require(Operation.EXEC)  # As for reading a file
         instance = self._supervisor.find(sandbox_id, caller.team.id)
         instance.require_alive()
-        top, excluded = _names(query.path), _matcher(query.exclude)
+        top = _names(query.path)
+        patterns = [pattern.strip().rstrip("/") for pattern in query.exclude]
+        by_name = _matcher([each for each in patterns if "/" not in each])
+        by_path = _matcher(
+            [each.removeprefix("./").lstrip("/") for each in patterns if "/" in each]
+        )
         hidden = own_files.PATHS | {_names(mount.path) for mount in instance.sandbox.mounts}
 
         def skips(path: Names) -> bool:
             name, inside = path[-1], "/".join(path[len(top) :])
-            return path in hidden or unwanted(name) or excluded(name) or excluded(inside)
+            return path in hidden or unwanted(name) or by_name(name) or by_path(inside)
 
         with ExitStack() as stack, metrics.measured("diff"):
             if query.against is None:
@@ -130,15 +137,21 @@ def _names(path: str) -> Names:
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
-    cleaned = (pattern.strip().strip("/") for pattern in patterns)
-    pattern = re.compile("|".join(fnmatch.translate(each) for each in cleaned if each) or "(?!)")
-    return lambda text: pattern.match(text) is not None
+    pattern = re.compile("|".join(fnmatch.translate(each) for each in patterns if each) or "(?!)")
+    return lambda text: len(text) <= _LONGEST_MATCHED and pattern.match(text) is not None
 
 
 def _bounded(changes: Iterator[Change]) -> Iterator[Change]:
-    yield from islice(changes, MAX_CHANGES)
-    if next(changes, None):
-        raise InvalidError(f"There are more than {MAX_CHANGES} changes", hint=_NARROW)
+    characters = 0
+    for count, change in enumerate(changes, 1):
+        characters += sum(map(len, change.path)) + len(change.path)
+        if count > MAX_CHANGES or characters > MAX_PATH_CHARACTERS:
+            raise InvalidError(
+                f"A diff has at most {MAX_CHANGES} changes, "
+                f"and {MAX_PATH_CHARACTERS >> 20} MiB of their paths",
+                hint=_NARROW,
+            )
+        yield change
 
 
 def _difference(change: Change) -> Difference:
