@@ -136,6 +136,14 @@ async def test_a_copy_of_a_flood_loses_nothing_that_its_pipe_held(guests, guest)
         assert (output + (await rest(each))[0] == numbers(1, 310000)) is True
 
 
+async def test_a_kill_returns_once_the_command_is_gone(guest):
+    slow_to_die = "import time; heap = b'x' * (200 << 20); print(flush=True); time.sleep(600)"
+    stream = await guest.agent.start(Command(["python3", "-Sc", slow_to_die]))
+    await take(stream, 1)
+    await guest.agent.signal(stream.pid, 9)
+    assert await has_ended(guest, stream.pid)
+
+
 async def test_a_stream_that_is_closed_and_opened_again_goes_on_where_it_was(guest):
     stream = await guest.start("seq 200000", tag="counter")
     output = await take(stream, 100_000)

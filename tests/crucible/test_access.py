@@ -79,6 +79,10 @@ def test_a_policys_ceilings(client_of, box, snapshot):
     assert scoped.exec(box, "sleep", "600").exit["timed_out"]
 
 
+def test_the_default_size_shrinks_to_a_keys_ceiling(client_of):
+    assert client_of(max_memory_mib=128).create()["memory_mib"] == 128
+
+
 def test_too_many_requests(access, client_of):
     team = access.create_team(new_id()).name
     access.change_team(team, requests_per_second=1, request_burst=1)

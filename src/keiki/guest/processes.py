@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _LINGER = 2.0
 """How long a command's end waits for children that it left holding its pipes."""
+_DYING = 5.0
+"""How long a SIGKILL waits for its effect."""
 _RESULT_SECONDS = 30.0
 _MAX_RESULTS = 1024
 _MAX_RESULT_BYTES = 32 << 20
@@ -53,6 +55,14 @@ class Process:
         self._timed_out = True
         self.child.signal(SIGKILL)
 
+    async def wait_until_dead(self) -> None:
+        deadline, timer = monotonic() + _DYING, loop.Timer(_DYING, self.changed.notify)
+        try:
+            while self.child.running and monotonic() < deadline:
+                await self.changed
+        finally:
+            timer.cancel()
+
     def _collect(self, channel: int, data: bytes) -> None:
         if data:
             self.child.widen_if_full(channel, len(data))
@@ -68,6 +78,7 @@ class Process:
     def _linger(self) -> None:
         if self._timer:
             self._timer.cancel()
+        self.changed.notify()
         self.child.drain()
         if self.child.outputs and not self.is_terminal:
             self._timer = loop.Timer(_LINGER, self._stop_lingering)
@@ -220,7 +231,10 @@ class Processes:
     async def signal(self, call: Call, process: int | str, number: int, group: bool) -> None:
         if not 0 <= number <= 64:
             raise Refusal("invalid", f"There is no signal {number}")
-        self._find(process).child.signal(number, group)
+        found = self._find(process)
+        found.child.signal(number, group)
+        if number == SIGKILL:  # So that the caller's next command finds its PID and ports free.
+            await found.wait_until_dead()
 
     async def resize(self, call: Call, process: int | str, cols: int, rows: int) -> None:
         found = self._find(process)

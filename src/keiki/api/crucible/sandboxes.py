@@ -177,12 +177,14 @@ class SleepState(BaseModel):
 async def create_sandbox(call: Call, body: CreateSandboxRequest) -> SandboxResponse:
     """Create a sandbox, and answer once it is ready."""
     body.refuse_what_has_no_effect()
+    ceiling = call.caller.policy and call.caller.policy.max_memory_mib
+    default_mib = min(DEFAULT_MEMORY_MIB, ceiling or DEFAULT_MEMORY_MIB)
     spec = SandboxSpec(
         template=body.profile or BASE,
         profile=body.profile or None,
         timeout=positive(body.timeout_s),
         cpus=positive(body.vcpus) or DEFAULT_VCPUS,
-        memory_mib=positive(body.memory_mib) or DEFAULT_MEMORY_MIB,
+        memory_mib=positive(body.memory_mib) or default_mib,
         min_disk_mib=((positive(body.disk_bytes) or 0) + _MIB - 1) // _MIB,
         mounts=tuple(
             mounts.VolumeMount(name=each.name, path=each.path, exclusive=True)
