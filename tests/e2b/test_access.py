@@ -44,7 +44,8 @@ def create(client):
 def test_another_team_finds_nothing_on_any_route(server, access, team, sandbox):
     snapshot = sandbox.create_snapshot(name="private").snapshot_id
     paths = server.api.get("/openapi.json").json()["paths"]
-    body = json.dumps({"timeout": 0, "pausedRetentionSeconds": None})
+    fields = {"timeout": 0, "pausedRetentionSeconds": None, "snapshotID": snapshot}
+    body = json.dumps(fields | {"tasks": [{"cmd": "true"}]})
     with client_of(server, access, team) as stranger:
         for path in (path for path in paths if "{sandboxID}" in path):
             for method in paths[path]:
