@@ -68,6 +68,12 @@ def test_unknown_expectation(refusal):
     assert "Expect" in message
 
 
+def test_a_long_url_gets_the_error_shape_of_its_route(server):
+    reply = server.api.get("/volumecontent/x/path", params={"path": "x" * 40_000})
+    assert (reply.status_code, type(reply.json()["code"])) == (400, str)
+    assert "32768" in reply.json()["message"]
+
+
 def test_malformed_json(refusal):
     reply, message = refusal("POST", "/sandboxes", content=b'{"a": "\\ud800"}')
     assert reply.status_code == 400
@@ -85,12 +91,13 @@ def test_malformed_id(refusal, sandbox_id):
     ("head", "cause"),
     [
         (b"GET /%b HTTP/1.1" % (b"x" * 40_000), "32768"),
+        (b"GET /%b HTTP/1.1" % (b"x" * 270_000), "32768"),
         (b"GET / HTTP/1.1\r\nX-API-Key: secret%b" % (b"x" * 40_000), "32768"),
         (b"GET / HTTP/1.1\r\nX-API-Key: secret\0", "header"),
         (b"POST / HTTP/1.1\r\nContent-Length: -1", "Content-Length"),
         (b"\x16\x03\x01", "malformed"),
     ],
-    ids=["long URL", "long header", "NUL in a header", "negative length", "TLS"],
+    ids=["long URL", "huge URL", "long header", "NUL in a header", "negative length", "TLS"],
 )
 def test_malformed_http(server, listener, head, cause):
     url = httpx.URL(getattr(server, listener))

@@ -15,8 +15,9 @@ from keiki.api.common.openapi import describe
 from keiki.api.common.problems import problem_of
 from keiki.api.common.request_log import log_request, name_request
 from keiki.api.common.routes import PATH_PARAMETER, Access, Call, Reply, Route, RouteTable
-from keiki.api.common.runner import DIALECT
+from keiki.api.common.runner import DIALECT, MAX_LINE_BYTES
 from keiki.core import Core, Operation
+from keiki.errors import InvalidError
 
 CORE = web.AppKey("core", Core)
 
@@ -30,6 +31,8 @@ def make_listener(core: Core, dialect: Dialect, tables: Iterable[RouteTable]) ->
     @web.middleware
     async def answer_failures(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            if len(request.raw_path) > MAX_LINE_BYTES:
+                raise InvalidError(f"the URL is longer than the limit of {MAX_LINE_BYTES} bytes")
             if keyless:
                 refuse_foreign(request)
             return await handler(request)

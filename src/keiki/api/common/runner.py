@@ -12,14 +12,15 @@ from keiki.api.common.problems import StatusError, problem_of
 DIALECT = web.AppKey("dialect", Dialect)
 
 MAX_LINE_BYTES = 32 << 10
+"""A path of 4096 bytes triples when it is quoted into a query."""
 _CONNECTION_SETTINGS: dict[str, Any] = {
     "access_log": None,
     # E2B's clients keep idle connections for 300 s and do not replay a dropped request.
     "keepalive_timeout": 620,
     # Handlers decode with `body_chunks`, and a body on its way to a guest's port stays as it is.
     "auto_decompress": False,
-    # A path of 4096 bytes triples when it is quoted into a query.
-    "max_line_size": MAX_LINE_BYTES,
+    # The listener refuses a long URL itself where it can, since only it knows the route's dialect.
+    "max_line_size": 8 * MAX_LINE_BYTES,
     "max_field_size": MAX_LINE_BYTES,
 }
 
