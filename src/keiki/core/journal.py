@@ -37,6 +37,8 @@ class Journal:
         self._thread = ThreadPoolExecutor(1, "keiki-store")
         self._writing = asyncio.Lock()
         self._writing_sandboxes = False
+        self._unsynced: dict[str, Row | None] = {}
+        """The latest change that may not be on the disk yet."""
         self._batch = Batch()
         self._logs: dict[str, deque[Row]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -88,7 +90,7 @@ class Journal:
     async def flush(self) -> None:
         """Return once all changes to sandboxes would survive the daemon. It waits for no disk."""
         if self._batch.sandboxes or self._batch.events or self._writing_sandboxes:
-            await self._tasks.finish(self._write_or_warn())
+            await self._tasks.finish(self._write_or_warn(with_logs=False))
 
     async def read_log(self, sandbox_id: str, after: int) -> Sequence[Row]:
         if sandbox_id in self._logs:
@@ -130,16 +132,18 @@ class Journal:
         self._timer = None
         self._tasks.spawn(self._write_or_warn())
 
-    async def _write_or_warn(self) -> None:
+    async def _write_or_warn(self, *, with_logs: bool = True) -> None:
         try:
-            await self._write()
+            await self._write(with_logs=with_logs)
         except HostError as error:
             logger.warning("%s", error)
 
-    async def _write(self) -> None:
+    async def _write(self, *, with_logs: bool = True) -> None:
         async with self._writing:
             batch, self._batch = self._batch, Batch()
-            logs, self._logs = self._logs, {}
+            logs, self._logs = (self._logs, {}) if with_logs else ({}, self._logs)
+            if batch.durable:  # An empty transaction would not sync the earlier ones.
+                batch.sandboxes = self._unsynced | batch.sandboxes
             for sandbox_id, rows in logs.items():
                 batch.logs += rows
                 if (floor := rows[-1]["position"] - LOG_BYTES) > 0:
@@ -158,6 +162,8 @@ class Journal:
                 raise
             finally:
                 self._writing_sandboxes = False
+            if batch.durable or batch.sandboxes:
+                self._unsynced = {} if batch.durable else dict([batch.sandboxes.popitem()])
             self.on_events_written(batch.events)
 
     async def _in_thread(self, call: Callable[[], T]) -> T:

@@ -38,23 +38,24 @@ async def report(
     team_name: Callable[[str], str],
 ) -> UsageReport:
     disk, memory = await engine.disk(), engine.memory()
-    items = []
+    items, unclaimed = [], dict(disk.own)
     for instance in instances:
         sandbox, held, own = instance.sandbox, 0, 0
         if instance.guest:
-            own = disk.own.get(instance.guest[0], 0)
+            own = unclaimed.pop(instance.guest[0], 0)
             with suppress(OSError):
                 held = instance.guest[0].footprint().private_bytes
         elif instance.saved:
             checkpoint = instance.saved.checkpoint
-            held, own = checkpoint.resident_bytes, disk.own.get(checkpoint, 0)
+            held, own = checkpoint.resident_bytes, unclaimed.pop(checkpoint, 0)
         state = "parked" if sandbox.parked else sandbox.state.value
         items.append(Item("sandbox", sandbox.id, team_name(sandbox.team_id), state, held, own))
     for stored in snapshots:
         snapshot, checkpoint = stored.snapshot, stored.held.checkpoint
-        held, own = checkpoint.resident_bytes, disk.own.get(checkpoint, 0)
+        held, own = checkpoint.resident_bytes, unclaimed.pop(checkpoint, 0)
         team = team_name(snapshot.team_id) if snapshot.team_id else ""
         kind = "snapshot" if team else "template"
         items.append(Item(kind, snapshot.id, team, "loaded" if held else "stored", held, own))
+    items.append(Item("other", "builds, origins", "", "", 0, sum(unclaimed.values())))
     items.sort(key=lambda item: -(item.memory_bytes + item.disk_bytes))
     return UsageReport(memory.used, memory.shared, memory.available, disk.used, disk.free, items)
