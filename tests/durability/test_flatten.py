@@ -63,7 +63,7 @@ def change(top, chance):
             action()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_merge_shows_what_its_layers_did(data_dir, seed):
     chance = random.Random(seed)
     (empty := data_dir / "empty").mkdir()

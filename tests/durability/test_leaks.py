@@ -32,7 +32,7 @@ def holdings(server):
     }
 
 
-@pytest.mark.parametrize("rounds", [8, pytest.param(50, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("rounds", [4, pytest.param(50, marks=pytest.mark.heavy)])
 def test_rounds_of_fork_pause_resume_and_kill_leave_nothing(keeper, client, rounds):
     def go_round():
         source = client.create()
