@@ -148,7 +148,8 @@ async def ensure_base(
     current = snapshots.template(BASE)
     if current and current.built_from == built_from:
         try:
-            return await current.held.checkpoint.verify()
+            await current.held.checkpoint.verify()
+            return
         except EngineError as error:
             logger.warning("The base template cannot be used: %s", error)
     logger.info("Building the base template")
