@@ -9,12 +9,14 @@ from dataclasses import replace
 from keiki.engine.container import (
     criu_images,
     deleted_files,
+    disk_use,
     dump_failure,
     guest_processes,
     limits,
     mapped_locks,
     mending,
     metrics,
+    segments,
     volume_holds,
 )
 from keiki.engine.container.berth import Berth
@@ -239,7 +241,10 @@ class Capture:
         await self._finish(Manifest(self._files[0], memory), base)
 
     def _edit_images(self, regions: Sequence[Region], locks_network: bool) -> int:
+        assert self._files
         criu_images.make_portable(self._images)
+        if segments.move_to_seed(self._images, seed := self._folder / "seed", self._disk_room):
+            self._files = self._files[0], Seed(seed, self._files[1].borrowed)
         mapped_locks.keep(self._images)
         mending.save(self._notes, self._images)
         if not self._host.plain:
@@ -248,6 +253,12 @@ class Capture:
             if self._lock_network and not locks_network:
                 criu_images.set_network_lock(self._images, criu_images.LOCK_NOTHING)
         return criu_images.plain_bytes(self._images)
+
+    def _disk_room(self) -> int:
+        assert self._files
+        top, *beneath = map(self._host.layers.files, self._files[0])
+        used = disk_use.visible_bytes(top, disk_use.stack_of(tuple(beneath))) if beneath else 0
+        return (self._berth.resources.disk_mib << 20) - used
 
     async def _finish(self, described: Manifest, base: ContainerCheckpoint | None) -> None:
         assert self._files

@@ -6,7 +6,7 @@ Protobuf keeps the fields that are not listed here, so an edited image loses not
 import struct
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -26,17 +26,27 @@ _SCHEMA = {
         6 flags uint32, 7 status uint32, 8 fd sint64, 10 fdflags uint32""",
     "PagemapHead": "1 pages_id uint32",
     "Pagemap": "1 vaddr uint64, 2 compat_nr_pages uint32, 4 flags uint32, 5 nr_pages uint64",
-    "File": "2 id uint32, 3 reg RegularFile, 13 inotify Inotify, 16 unix UnixSocket",
+    "File": """1 type uint32, 2 id uint32, 3 reg RegularFile, 13 inotify Inotify,
+        16 unix UnixSocket, 20 memfd Memfd""",
+    "Memfd": "2 flags uint32, 3 pos uint64, 4 fown Owner, 5 inode_id uint32",
+    "MemfdInode": """1 name bytes, 2 uid uint32, 3 gid uint32, 4 size uint64, 5 shmid uint32,
+        6 seals uint32, 7 inode_id uint64, 8 hugetlb_flag uint32, 9 mode uint32""",
+    "Owner": "1 uid uint32, 2 euid uint32, 3 signum uint32, 4 pid_type uint32, 5 pid uint32",
+    "Ghost": """1 uid uint32, 2 gid uint32, 3 mode uint32, 5 ino uint64, 7 atim Time, 8 mtim Time,
+        10 size uint64""",
+    "GhostChunk": "1 len uint64, 2 off uint64",
+    "Time": "1 tv_sec int64, 2 tv_usec uint64",
     "Inotify": "5 watches Watch*",
-    "Watch": "5 s_dev uint32",
-    "UnixSocket": "11 name bytes, 17 mnt_id sint32",
+    "Watch": "2 i_ino uint64, 5 s_dev uint32",
+    "UnixSocket": """2 ino uint32, 3 type uint32, 4 state uint32, 11 name bytes, 14 name_dir bytes,
+        15 deleted bool, 17 mnt_id sint32""",
     "Mount": "2 mnt_id uint32, 3 root_dev uint32, 7 mountpoint bytes, 18 ext_key string",
     "Remap": "1 orig_id uint32, 2 remap_id uint32, 3 remap_type uint32",
     "FileLock": "1 flag uint32, 3 pid int32, 4 fd int32",
     "TaskIds": "2 files_id uint32",
-    "Descriptor": "1 id uint32, 4 fd uint32",
-    "RegularFile": """2 flags uint32, 6 name bytes, 7 mnt_id sint32, 8 size uint64, 10 mode uint32,
-        11 build_id uint32*""",
+    "Descriptor": "1 id uint32, 3 type uint32, 4 fd uint32",
+    "RegularFile": """1 id uint32, 2 flags uint32, 3 pos uint64, 5 fown Owner, 6 name bytes,
+        7 mnt_id sint32, 8 size uint64, 10 mode uint32, 11 build_id uint32*""",
     "Userns": "1 uid_map IdExtent*, 2 gid_map IdExtent*",
     "IdExtent": "1 first uint32, 2 lower_first uint32, 3 count uint32",
 }
@@ -76,6 +86,12 @@ def read_image(path: Path, *kinds: str) -> tuple[bytes, list[Any]]:
         entries.append(message.FromString(data[position + _SIZE.size : end]))
         position = end
     return data[:start], entries
+
+
+def read_entry(image: BinaryIO, kind: str) -> Any:
+    """The next entry of an image that has data between them. None at its end."""
+    size = image.read(_SIZE.size)
+    return MESSAGES[kind].FromString(image.read(_SIZE.unpack(size)[0])) if size else None
 
 
 def write_image(path: Path, magic: bytes, entries: Iterable[Any]) -> None:

@@ -25,7 +25,9 @@ class Seed:
         self._folder = folder
         self._root = upper_changes.scan(folder).root
         self._origins = {
-            path: os.getxattr(fd, _ORIGIN) for path, fd in _open_files(folder, self._root)
+            path: os.getxattr(fd, _ORIGIN)
+            for path, fd in _open_files(folder, self._root)
+            if _ORIGIN in os.listxattr(fd)  # the others are segments
         }
 
     @property
@@ -61,6 +63,8 @@ class Seed:
         (work / "index").mkdir(0)
         with linux.opened(work / "index", FOLDER) as index:
             for path, fd in _open_files(upper, self._root):
+                if path not in self._origins:
+                    continue
                 # A file that its source has deleted since gets a number of its own.
                 if (origin := overlay_index.open_origin(index, self._origins[path])) is not None:
                     os.close(origin)
