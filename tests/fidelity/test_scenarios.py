@@ -68,11 +68,15 @@ async def test_nothing_that_is_drawn_from_the_kernel_repeats(box):
     assert len(drawn_at) > 2 * len(family)
 
 
-@pytest.mark.parametrize("draw", ["random.random()", "int.from_bytes(ssl.RAND_bytes(16))"])
-async def test_a_programs_own_generator_goes_on_alike_in_every_copy(box, draw):
-    await box.spawn(f"exec python3 -uc 'import random, ssl\nwhile 1: input(); print({draw})'")
+async def test_openssl_reseeds_and_a_programs_own_generator_goes_on(box):
+    await box.put("dialogue.py", "generators.py")
+    await box.spawn("exec python3 generators.py")
     await box.ask("")
-    assert len({await member.ask("") for member in (box, *await box.fork(2))}) == 1
+    copy, sibling = await box.fork(2)
+    family = box, copy, sibling, *await copy.fork()
+    plain, *of_openssl = zip(*[await member.ask("") for member in family], strict=True)
+    assert len(set(plain)) == 1
+    assert [len(set(drawn)) for drawn in of_openssl] == [len(family)] * 3
 
 
 async def test_clocks_after_a_wait(box):

@@ -8,6 +8,7 @@ import pty
 import select
 import signal
 import socket
+import sqlite3
 import struct
 import subprocess
 import threading
@@ -142,6 +143,34 @@ def listener_bound_from_another_folder():
     os.chdir("..")
     yield
     socket.socket(socket.AF_UNIX).connect("elsewhere/s")
+
+
+def listeners_that_were_moved():
+    os.mkdir("draft")
+    listeners = {name: socket.socket(socket.AF_UNIX) for name in ("renamed", "linked", "kept")}
+    for name, listener in listeners.items():
+        listener.bind(os.path.abspath(f"draft/{name}.new"))
+        listener.listen()
+    os.rename("draft/renamed.new", "draft/renamed")
+    os.link("draft/linked.new", "draft/linked"), os.unlink("draft/linked.new")
+    os.rename("draft", folder := "final" * 20)
+    yield
+    assert sorted(os.listdir(folder)) == ["kept.new", "linked", "renamed"]
+    os.symlink(folder, "short")
+    for name in os.listdir(folder):
+        socket.socket(socket.AF_UNIX).connect(f"short/{name}")
+        listeners[name.removesuffix(".new")].accept()
+
+
+def database_with_nothing_in_it_yet():
+    first = sqlite3.connect("empty.db", isolation_level=None)
+    yield
+    first.execute("begin immediate")
+    try:
+        sqlite3.connect("empty.db", timeout=0).execute("begin immediate")
+    except sqlite3.OperationalError:
+        return
+    raise AssertionError("two connections have the write lock")
 
 
 def listener_keeps_its_owner():

@@ -44,7 +44,7 @@ def in_child(function):
 
 
 def check(at):
-    return lambda function: CHECKS.append((function, at))
+    return lambda function: CHECKS.append((function, at)) or function
 
 
 def backing(fd):
@@ -117,6 +117,15 @@ def a_private_file_mapping_drops_back_to_the_file(at):
     assert read(at) == DATA
     libc.madvise(at, SIZE, DONTNEED)
     assert read(at) == b"f" * SIZE
+
+
+PROGRAM = backing(os.open("program", os.O_RDWR | os.O_CREAT))
+libc.mmap(None, PAGE, READ | EXEC, PRIVATE, PROGRAM, 0)
+
+
+@check(filled(PRIVATE, PROGRAM))
+def so_does_one_of_a_file_that_has_code_in_it(at):
+    a_private_file_mapping_drops_back_to_the_file(at)
 
 
 def shared_with_a_child(at):

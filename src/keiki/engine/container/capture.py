@@ -16,6 +16,8 @@ from keiki.engine.container import (
     mapped_locks,
     mending,
     metrics,
+    moved_sockets,
+    openssl_seeds,
     segments,
     volume_holds,
 )
@@ -168,7 +170,7 @@ class Capture:
         async def when_dumped() -> None:
             nonlocal stopped
             written = await in_thread(criu_images.files_being_written, self._images)
-            await in_thread(deleted_files.rehome, self._images, f"/proc/{self._pid}/root")
+            await in_thread(self._edit_paths)
             await both(self._take_files(written), self._take_memory())
             if self._stop:
                 await self._finish_dump(base)
@@ -206,8 +208,13 @@ class Capture:
             or (self._lock_network and guest_processes.has_unaccepted_connections(self._pid))
         ):
             raise _BacklogError
+        await in_thread(openssl_seeds.expire, self._processes)
         if self._memory:
             worker.skip(self._memory.start_copy(self._processes))
+
+    def _edit_paths(self) -> None:
+        deleted_files.rehome(self._images, root := f"/proc/{self._pid}/root")
+        moved_sockets.follow(self._images, root, self._processes)
 
     async def _take_files(self, written: Collection[str], *, reopened: bool = True) -> None:
         self._files = await self._berth.upper.capture(

@@ -10,43 +10,48 @@ can be rewritten. That is unsafe for programs in general, whose memory is left a
 import fcntl
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
 
-from keiki.engine.container import frames, guest_processes, linux
+from keiki.engine.container import guest_processes, heaps, linux
 from keiki.engine.container.guest_processes import GuestProcess
-from keiki.engine.container.regions import Region
 
 _SQLITE_HEADER = b"SQLite format 3\0"
+_SQLITE_ENDINGS = ".db", ".db3", ".sqlite", ".sqlite3"
 _PAIR = struct.Struct("2Q")
-_CHUNK = 1 << 20
-_MAX_SEARCHED = 1 << 30
+_MAX_SEARCHED, _MAX_SEARCHED_IN_ALL = 1 << 30, 8 << 30
 _MAX_PLACES = 4096
-_MAX_AREA = 64 << 30
-_MALLOC_ARENA = 64 << 20
 
 
-def find(process: GuestProcess, files: Mapping[int, os.stat_result]) -> list[tuple[int, int]]:
+def new_search() -> heaps.Search:
+    return heaps.Search(_MAX_SEARCHED, _MAX_SEARCHED_IN_ALL)
+
+
+def find(
+    process: GuestProcess, files: Mapping[int, os.stat_result], search: heaps.Search
+) -> list[tuple[int, int]]:
     """Descriptors among `files`, each with an address at which the frozen process has its pair."""
-    pid = process.host_pid
-    is_tail = files and linux.read_text(f"/proc/{pid}/comm") == "tail\n"
+    is_tail = files and linux.read_text(f"/proc/{process.host_pid}/comm") == "tail\n"
     wanted = {
         status.st_ino: number
         for number, status in files.items()
-        if (number > 2 if is_tail else _is_database(pid, number))
+        if (number > 2 if is_tail else _is_database(process, number))
     }
     if not wanted:
         return []
     device, missing = next(iter(files.values())).st_dev, set(wanted)
     places: list[tuple[int, int]] = []
-    for address, data in _likeliest_memory(process):
-        words = np.frombuffer(data, np.uint64)
+    for address, words in search.words(process, only_heaps=False):
         after_device = np.flatnonzero(words[:-1] == device) + 1
         for index in after_device[np.isin(words[after_device], list(wanted))][:_MAX_PLACES]:
-            missing.discard(inode := int(words[index]))
-            places.append((wanted[inode], address + 8 * (int(index) - 1)))
+            number = wanted[inode := int(words[index])]
+            places.append((number, address + 8 * (int(index) - 1)))
+            # The answer of a `stat` starts with the pair too, and must not end the search.
+            following = words[index + 1 : index + 3].view(np.uint32)[::2].tolist()
+            if following != [files[number].st_nlink, files[number].st_mode]:
+                missing.discard(inode)
         if not missing or len(places) >= _MAX_PLACES:
             break
     return places
@@ -54,40 +59,19 @@ def find(process: GuestProcess, files: Mapping[int, os.stat_result]) -> list[tup
 
 def renew(host_pid: int, number: int, address: int) -> None:
     status = os.stat(f"/proc/{host_pid}/fd/{number}")
-    with linux.opened(f"/proc/{host_pid}/mem", os.O_WRONLY) as memory:
-        os.pwrite(memory, _PAIR.pack(status.st_dev, status.st_ino), address)
+    heaps.write(host_pid, address, _PAIR.pack(status.st_dev, status.st_ino))
 
 
-def _is_database(host_pid: int, number: int) -> bool:
-    with guest_processes.borrowed(host_pid, number) as fd, suppress(OSError):
-        if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR:
-            return os.pread(fd, len(_SQLITE_HEADER), 0) == _SQLITE_HEADER
+def _is_database(process: GuestProcess, number: int) -> bool:
+    with guest_processes.borrowed(process.host_pid, number) as fd, suppress(OSError):
+        if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDWR:
+            return "/libsqlite3" in process.maps and _has_header(fd)
+        if os.fstat(fd).st_size:
+            return _has_header(fd)
+        # It has none until its first commit.
+        return os.readlink(f"/proc/self/fd/{fd}").lower().endswith(_SQLITE_ENDINGS)
     return False
 
 
-def _likeliest_memory(process: GuestProcess) -> Iterator[tuple[int, bytes]]:
-    """Addresses and their bytes, starting where the C library puts small allocations."""
-    heaps = {line.partition("-")[0] for line in process.maps.splitlines() if "[heap]" in line}
-
-    def rank(area: Region) -> tuple[bool, bool, int]:
-        return f"{area.start:08x}" not in heaps, area.start % _MALLOC_ARENA != 0, area.size
-
-    room = _MAX_SEARCHED
-    with (
-        linux.opened(f"/proc/{process.host_pid}/pagemap", os.O_RDONLY) as pagemap,
-        linux.opened(f"/proc/{process.host_pid}/mem", os.O_RDONLY) as memory,
-    ):
-        for area in sorted(process.anonymous_areas(), key=rank):
-            if area.size > _MAX_AREA or (room := room - area.size // 512) < 0:  # its page table
-                return
-            present = frames.in_memory(pagemap, area.start, area.size)[0] != frames.ABSENT
-            for offset, size in frames.runs(present):
-                end = area.start + offset + size
-                for address in range(area.start + offset, end, _CHUNK):
-                    # One word more, for a pair that lies across two chunks.
-                    yield (
-                        address,
-                        (data := os.pread(memory, min(_CHUNK + 8, end - address), address)),
-                    )
-                    if (room := room - len(data)) < 0:
-                        return
+def _has_header(fd: int) -> bool:
+    return os.pread(fd, len(_SQLITE_HEADER), 0) == _SQLITE_HEADER

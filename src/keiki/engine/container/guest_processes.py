@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from keiki.engine.container import linux
 from keiki.engine.container.regions import Region
@@ -18,12 +19,28 @@ MAX_DESCRIPTORS = 200_000
 
 _GUEST_PID = re.compile(r"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _PARENT = re.compile(r"^PPid:\t(\d+)$", re.MULTILINE)
-_PRIVATE = re.compile(r"^(\w+)-(\w+) (.).(.)p \w+ \S+ (\d+) *(.*)$", re.MULTILINE)
+_PRIVATE = re.compile(r"^(\w+)-(\w+) (.).(.)p (\w+) (\S+ \d+) *(.*)$", re.MULTILINE)
 _ANONYMOUS_NAMES = re.compile(r"|\[heap\]|\[anon:.*")
 _SHARED_FILE = re.compile(r"^\S+ ...s \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
+_NO_FILE = "00:00 0"
+# How much further into memory than into its file a linker's alignment puts a segment.
+_MAX_PADDING = 8 << 20
 _LISTENING = "0A"
 _TIME_WAIT = "06"
 _HALF_OPEN = "03"
+
+
+class _Mapping(NamedTuple):
+    region: Region
+    readable: bool
+    executable: bool
+    offset: int
+    file: str
+    name: str
+
+    def belongs_with(self, head: "_Mapping") -> bool:
+        padding = self.region.start - head.region.start - self.offset
+        return self.file == head.file and 0 <= padding <= _MAX_PADDING
 
 
 @dataclass(frozen=True)
@@ -36,31 +53,34 @@ class GuestProcess:
     def anonymous_areas(self) -> Iterator[Region]:
         """The private anonymous mappings that can be read."""
         has_code = False
-        for region, readable, executable, inode, name in self._private_mappings:
+        for region, readable, executable, _, file, name in self._private_mappings:
             # For a moment, CRIU puts an instruction of its own into the first code it finds.
-            first_code, has_code = executable == "x" and not has_code, has_code or executable == "x"
-            anonymous = inode == "0" and _ANONYMOUS_NAMES.fullmatch(name)
-            if anonymous and readable == "r" and not first_code:
+            first_code, has_code = executable and not has_code, has_code or executable
+            anonymous = file == _NO_FILE and _ANONYMOUS_NAMES.fullmatch(name)
+            if anonymous and readable and not first_code:
                 yield region
 
-    def program_data(self) -> Iterator[Region]:
-        """The other private mappings of the files that it runs code from, and a JVM's classes."""
-        programs = {inode for _, _, x, inode, _ in self._private_mappings if x == "x"} - {"0"}
-        for region, readable, executable, inode, name in self._private_mappings:
-            if (
-                (inode in programs or name.endswith(".jsa"))
-                and readable == "r"
-                and executable != "x"
-            ):
-                yield region
+    def program_data(self) -> list[Region]:
+        """A JVM's classes, and the data that a loader mapped: in one stretch with a file's code."""
+        stretches: list[list[_Mapping]] = []
+        found, is_java = [], "/libjvm.so" in self.maps
+        for mapping in self._private_mappings:
+            if is_java and mapping.name.endswith(".jsa"):
+                found.append(mapping)
+            elif mapping.file != _NO_FILE and mapping.offset == 0:
+                stretches.append([mapping])
+            elif stretches and mapping.belongs_with(stretches[-1][0]):
+                stretches[-1].append(mapping)
+        found += (m for stretch in stretches if any(m.executable for m in stretch) for m in stretch)
+        return [m.region for m in found if m.readable and not m.executable]
 
     @cached_property
-    def _private_mappings(self) -> list[tuple[Region, str, str, str, str]]:
+    def _private_mappings(self) -> list[_Mapping]:
         found, premap_offset = [], 0
-        for start, end, readable, executable, inode, name in _PRIVATE.findall(self.maps):
+        for start, end, read, run, offset, file, name in _PRIVATE.findall(self.maps):
             size = int(end, 16) - int(start, 16)
             region = Region(self.pid, int(start, 16), size, premap_offset)
-            found.append((region, readable, executable, inode, name))
+            found.append(_Mapping(region, read == "r", run == "x", int(offset, 16), file, name))
             premap_offset += size
         return found
 

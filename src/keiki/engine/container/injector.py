@@ -24,7 +24,7 @@ _RAX, _RDI, _ORIGINAL_RAX, _RIP = 10, 14, 15, 16
 _SYSCALL_INSTRUCTION = 0x050F
 _CLOSE, _USERFAULTFD, _PIDFD_GETFD = 3, 323, 438
 _USER_MODE_ONLY = 1
-_STOP_WITHIN_SECONDS = 1
+_STOP_WITHIN_SECONDS, _FINISH_WITHIN_SECONDS = 1, 20
 
 _Registers = ctypes.c_long * 27
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -105,7 +105,8 @@ def main(members: str, targets: list[int]) -> None:
     try:
         alarm(_STOP_WITHIN_SECONDS)
         _stop_all(members, stops)
-        alarm(0)
+        # A main thread that is killed meanwhile is never reported, and would hold the guest's end.
+        alarm(_FINISH_WITHIN_SECONDS)
         for pid in targets:
             if pid in stops and (fd := _open_in(pid, stops)) >= 0:
                 rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", fd)

@@ -15,6 +15,7 @@ from keiki.engine.container.guest_processes import GuestProcess
 from keiki.errors import EngineError
 
 MAX_NAMES = 2_000_000
+_USUAL_NAME = 32  # a longer one counts for several
 _FILE = "mending.json"
 
 
@@ -36,6 +37,7 @@ class Notes:
 
 def take_notes(berth: Berth, processes: Iterable[GuestProcess]) -> Notes:
     notes, room, pipes, first = Notes(), MAX_NAMES, set(), berth.first_id
+    search = file_identity.new_search()
     for process in processes:
         host_pid, files = process.host_pid, {}
         for number, link in guest_processes.descriptors(host_pid):
@@ -54,13 +56,14 @@ def take_notes(berth: Berth, processes: Iterable[GuestProcess]) -> Notes:
                     left = unread.names_left(host_pid, number, room + 1)
                     if left is not None:
                         notes.names.append((process.pid, number, left))
-                        room -= len(left)
+                        room -= sum(1 + len(name) // _USUAL_NAME for name in left)
             if room < 0:
                 raise EngineError(
                     f"The sandbox cannot be captured: process {process.pid} is listing folders"
-                    f" with more than {MAX_NAMES:,} entries to go"
+                    f" with too much to go: the limit is {MAX_NAMES:,} short names"
                 )
-        notes.identities += ((process.pid, *place) for place in file_identity.find(process, files))
+        places = file_identity.find(process, files, search)
+        notes.identities += ((process.pid, *place) for place in places)
     return notes
 
 
@@ -84,8 +87,7 @@ def mend(berth: Berth, first_pid: int, scratch: Path) -> None:
     }
     for pid, number in notes.events:
         unread.overflow(on_host[pid], number, scratch)
-    for pid, number, left in notes.names:
-        unread.seek_to_first(on_host[pid], number, left)
+    unread.seek_to_first((on_host[pid], number, left) for pid, number, left in notes.names)
     for pid, number, user, group in notes.pipes:
         os.chown(f"/proc/{on_host[pid]}/fd/{number}", first + user, first + group)
     for pid, number, address in notes.identities:

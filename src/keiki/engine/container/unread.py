@@ -9,6 +9,7 @@ import os
 import struct
 import tempfile
 import termios
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
@@ -54,15 +55,24 @@ def names_left(host_pid: int, number: int, most: int) -> set[bytes] | None:
             os.lseek(folder, position, os.SEEK_SET)
 
 
-def seek_to_first(host_pid: int, number: int, names: set[bytes]) -> None:
+def seek_to_first(listings: Iterable[tuple[int, int, set[bytes]]]) -> None:
     """If the layers have put the entries in another order, some come twice, and none is lost."""
-    with borrowed(host_pid, number) as folder:
-        position = os.lseek(folder, 0, os.SEEK_SET)
-        for name, following in linux.folder_entries(folder):
-            if name in names:
-                break
-            position = following
-        os.lseek(folder, position, os.SEEK_SET)
+    known: dict[int, tuple[dict[bytes, tuple[int, int]], int]] = {}
+    for host_pid, number, names in listings:
+        with borrowed(host_pid, number) as folder:
+            if (inode := os.fstat(folder).st_ino) not in known:
+                known[inode] = _positions(folder)
+            places, end = known[inode]
+            first = min((places[name] for name in names if name in places), default=(0, end))
+            os.lseek(folder, first[1], os.SEEK_SET)
+
+
+def _positions(folder: int) -> tuple[dict[bytes, tuple[int, int]], int]:
+    """Each name's rank and position, and the position of the end."""
+    places, position = {}, os.lseek(folder, 0, os.SEEK_SET)
+    for rank, (name, following) in enumerate(linux.folder_entries(folder)):
+        places[name], position = (rank, position), following
+    return places, position
 
 
 def _queued(inotify: int) -> int:
