@@ -1,5 +1,7 @@
 """Large shared memory of each kind, held with a child. Each word is written to all of them."""
 
+# ruff: noqa: SIM115
+
 import ctypes
 import fcntl
 import mmap

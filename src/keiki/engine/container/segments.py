@@ -124,7 +124,7 @@ class _Editor:
             self._read[self._images / _REMAPS] = _REMAP_MAGIC, self._remaps
             for image, (magic, entries) in self._read.items():
                 write_image(image, magic, entries)
-        return changed
+        return bool(changed)
 
     def _move_anonymous(self, shmid: int, size: int, vmas: Collection[Any]) -> None:
         file = self._add_entry(b"/memfd:")  # as CRIU names it
