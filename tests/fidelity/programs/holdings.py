@@ -1,5 +1,6 @@
 """Kernel objects with state in them. Each is a generator: it sets up, yields, and then checks."""
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -171,6 +172,84 @@ def database_with_nothing_in_it_yet():
     except sqlite3.OperationalError:
         return
     raise AssertionError("two connections have the write lock")
+
+
+def terminal_whose_program_has_ended():
+    master, slave = pty.openpty()
+    os.write(slave, b"line\n" * 1500)
+    os.close(slave)
+    yield
+    output = b""
+    with contextlib.suppress(OSError):
+        while True:
+            assert select.select([master], [], [], 20)[0]
+            output += os.read(master, 9999)
+    assert output == b"line\r\n" * 1500
+
+
+def terminal_that_is_full():
+    master, slave = pty.openpty()
+    os.set_blocking(slave, False)
+    unread = 0
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            unread += os.write(slave, b"x" * 1000)
+    yield
+    while unread:
+        assert select.select([master], [], [], 20)[0]
+        unread -= len(os.read(master, 9999))
+
+
+def terminal_with_half_a_line_and_its_echo():
+    master, slave = pty.openpty()
+    os.write(slave, b"out\n")
+    os.write(master, b"one\rtwo\x04half")
+    yield
+    os.write(master, b"\x7f\r")
+    assert [os.read(slave, 99) for _ in range(3)] == [b"one\n", b"two", b"hal\n"]
+    expected, shown = b"out\r\none\r\ntwohalf\b \b\r\n", b""
+    while len(shown) < len(expected):
+        shown += os.read(master, 99)
+    assert shown == expected
+
+
+def sudo_in_the_foreground_of_a_terminal():
+    child, master = pty.fork()
+    if not child:
+        os.execvp("bash", ["bash", "--norc", "-ic", "sudo sh -c 'echo go; read x; exit $x'; exit"])
+    while b"go" not in os.read(master, 999):
+        pass
+    yield
+    os.write(master, b"4\r")
+    assert os.waitpid(child, 0)[1] >> 8 == 4
+
+
+def own_terminal_live_and_hung_up():
+    """Hold it first, or its children keep the others' descriptors open."""
+
+    def holder(leaves_its_session):
+        (orders, order), (child, master) = os.pipe(), pty.fork()
+        if not child:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            own = os.open("/dev/tty", os.O_RDWR)
+            if leaves_its_session:
+                if os.fork():
+                    os._exit(os.wait()[1] >> 8)
+                os.setsid()
+            os.write(own, b".")
+            os.read(orders, 1)
+            os._exit(len(os.read(own, 9)))
+        os.read(master, 1)
+        return child, master, order
+
+    os.close((hung_up := holder(False))[1])
+    holders = hung_up, holder(False), holder(True)
+    yield
+    for length, (child, master, order) in enumerate(holders):
+        os.write(order, b".")
+        if length:
+            os.write(master, b"\n".rjust(length))
+        assert os.waitpid(child, 0)[1] >> 8 == length
 
 
 def listener_keeps_its_owner():

@@ -19,6 +19,8 @@ from keiki.engine.container import (
     moved_sockets,
     openssl_seeds,
     segments,
+    terminal_queues,
+    terminals,
     volume_holds,
 )
 from keiki.engine.container.berth import Berth
@@ -170,7 +172,7 @@ class Capture:
         async def when_dumped() -> None:
             nonlocal stopped
             written = await in_thread(criu_images.files_being_written, self._images)
-            await in_thread(self._edit_paths)
+            await in_thread(self._edit_frozen)
             await both(self._take_files(written), self._take_memory())
             if self._stop:
                 await self._finish_dump(base)
@@ -212,9 +214,11 @@ class Capture:
         if self._memory:
             worker.skip(self._memory.start_copy(self._processes))
 
-    def _edit_paths(self) -> None:
+    def _edit_frozen(self) -> None:
         deleted_files.rehome(self._images, root := f"/proc/{self._pid}/root")
         moved_sockets.follow(self._images, root, self._processes)
+        terminals.name_real_devices(self._images, self._processes)
+        self._notes.terminals = terminal_queues.collect(self._images, self._processes)
 
     async def _take_files(self, written: Collection[str], *, reopened: bool = True) -> None:
         self._files = await self._berth.upper.capture(

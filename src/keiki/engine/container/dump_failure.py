@@ -19,6 +19,8 @@ _RESOURCES = {
     ),
     r"corked dgram socket (\w+)": "has a corked UDP socket",
     r"netlink: The socket has data to read": "has a netlink socket with unread messages",
+    r"Unable too cut": "has renamed a unix socket that it bound to a relative path",
+    r"Control messages in queue": "has unread credentials in a unix socket",
     r"fsnotify: \sCan't dump that handle": "has an inotify watch on a deleted folder or file",
 }
 

@@ -187,6 +187,11 @@ def reflink(source: int, target: int, start: int = 0, length: int = 0, to: int =
     fcntl.ioctl(target, _FICLONERANGE, struct.pack("qQQQ", source, start, length, to))
 
 
+def ask(fd: int, request: int) -> int:
+    """An ioctl that answers with one number."""
+    return int(struct.unpack("I", fcntl.ioctl(fd, request, bytes(4)))[0])
+
+
 def file_handle(fd: int) -> tuple[int, bytes]:
     """The type and bytes that name an inode for as long as it exists."""
     room = 128

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ConfigDict, TypeAdapter
 
-from keiki.engine.container import file_identity, guest_processes, unread
+from keiki.engine.container import file_identity, guest_processes, terminal_queues, unread
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.guest_processes import GuestProcess
 from keiki.errors import EngineError
@@ -33,6 +33,7 @@ class Notes:
     """Their user and group. CRIU gives all to root, and then `> /dev/stderr` is refused."""
     identities: list[tuple[int, int, int]] = field(default_factory=list)
     """Where the process keeps that file's device and inode numbers."""
+    terminals: list[terminal_queues.Queued] = field(default_factory=list)
 
 
 def take_notes(berth: Berth, processes: Iterable[GuestProcess]) -> Notes:
@@ -90,6 +91,8 @@ def mend(berth: Berth, first_pid: int, scratch: Path) -> None:
     unread.seek_to_first((on_host[pid], number, left) for pid, number, left in notes.names)
     for pid, number, user, group in notes.pipes:
         os.chown(f"/proc/{on_host[pid]}/fd/{number}", first + user, first + group)
+    for queued in notes.terminals:
+        terminal_queues.refill(on_host[queued.pid], queued)
     for pid, number, address in notes.identities:
         file_identity.renew(on_host[pid], number, address)
 

@@ -4,9 +4,7 @@ Queued inotify events are dropped, so the copy gets the overflow event that tell
 for itself. A position in a folder means nothing in another layer, so it is found again by name.
 """
 
-import fcntl
 import os
-import struct
 import tempfile
 import termios
 from collections.abc import Iterable
@@ -76,4 +74,4 @@ def _positions(folder: int) -> tuple[dict[bytes, tuple[int, int]], int]:
 
 
 def _queued(inotify: int) -> int:
-    return int(struct.unpack("i", fcntl.ioctl(inotify, termios.FIONREAD, bytes(4)))[0])
+    return linux.ask(inotify, termios.FIONREAD)

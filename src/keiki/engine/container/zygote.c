@@ -3,6 +3,7 @@
  * them, so the kernel shares them copy-on-write. zygote.py is the other end and makes every
  * decision; the structures here mirror its own. */
 #define _GNU_SOURCE
+#undef _FORTIFY_SOURCE /* it would define read */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -22,6 +23,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -31,6 +33,7 @@
 #define MAX_FDS 16
 #define MAX_SKIPS 4096
 #define CHANNEL 3 /* where criu is told to find its socket */
+#define TERMINAL_READ 16384
 #define PAGEMAP_SCAN_REQUEST 0xC0606610ul
 #define NFTABLES "/usr/lib/x86_64-linux-gnu/libnftables.so.1"
 #define RW (PROT_READ | PROT_WRITE)
@@ -235,6 +238,19 @@ int socket(int domain, int type, int protocol) {
     if (dumping && domain == AF_NETLINK && protocol == NETLINK_NETFILTER && ledger->pid != (uint64_t)getpid())
         _exit(0);
     return syscall(SYS_socket, domain, type, protocol);
+}
+
+/* A dump takes /dev/tty for a device with no state: see terminals.py. */
+int fstat64(int fd, struct stat64 *st) {
+    int result = syscall(SYS_fstat, fd, st);
+    if (dumping && !result && S_ISCHR(st->st_mode) && st->st_rdev == makedev(5, 0))
+        st->st_rdev = makedev(1, 3);
+    return result;
+}
+
+/* And it finds nothing unread in a terminal: see terminal_queues.py. */
+ssize_t read(int fd, void *to, size_t size) {
+    return dumping && size == TERMINAL_READ && isatty(fd) ? 0 : syscall(SYS_read, fd, to, size);
 }
 
 uid_t geteuid(void) { return getuid(); } /* see become_worker */
