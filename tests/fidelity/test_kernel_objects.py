@@ -22,6 +22,7 @@ terminal_keeps_its_owner udp_and_ipv6 command_under_sudo process_in_a_chroot fil
 watch_on_a_file_of_the_template watch_on_a_renamed_file listeners_that_were_moved
 database_with_nothing_in_it_yet terminal_whose_program_has_ended
 terminal_with_half_a_line_and_its_echo sudo_in_the_foreground_of_a_terminal terminal_that_is_full
+terminal_whose_job_has_ended proc_files_of_threads_and_descriptors
 """
 
 
@@ -79,6 +80,7 @@ async def test_a_lasting_failure_names_the_process_and_the_resource(boxes, base_
         refused("traced_child", r"process \d+ \('python3'\) is being traced by {}"),
         refused("process_whose_main_thread_ended", r"process \d+ .* outlive its main thread"),
         refused("watch_on_a_deleted_folder", "{} has an inotify watch on a deleted folder"),
+        refused("program_that_lost_its_permission", r"\('cat'\) runs .* no longer executable"),
         refused("corked_udp_socket", r"{} has a corked UDP socket \(descriptor 3\)"),
         refused("netlink_socket_with_an_unread_reply", "{} has a netlink socket with unread"),
     )

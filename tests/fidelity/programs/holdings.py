@@ -200,6 +200,39 @@ def terminal_that_is_full():
         unread -= len(os.read(master, 9999))
 
 
+def terminal_whose_job_has_ended():
+    (orders, order), (child, master) = os.pipe(), pty.fork()
+    if not child:
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        job = subprocess.Popen(["true"], process_group=0)
+        os.tcsetpgrp(0, job.pid)
+        job.wait()
+        os.dup2(orders, 0), os.write(1, b".")
+        os.execvp("head", ["head", "-c1"])
+    os.read(master, 1)
+    yield
+    os.write(order, b".")
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def proc_files_of_threads_and_descriptors():
+    (thread := threading.Thread(target=(done := threading.Event()).wait)).start()
+    task = f"/proc/self/task/{thread.native_id}"
+    fds = [os.open(path, os.O_RDONLY) for path in (task, f"{task}/stat", "/proc/self/fdinfo/0")]
+    own = os.open(f"/proc/self/task/{os.getpid()}/comm", os.O_RDONLY)
+    yield
+    assert os.read(own, 99) == b"python3\n"
+    done.set(), thread.join(), *map(os.close, fds)
+
+
+def program_that_lost_its_permission():
+    subprocess.run(["cp", "/bin/cat", "cat"], check=True)
+    child = subprocess.Popen(["./cat"], stdin=subprocess.PIPE)
+    os.chmod("cat", 0o600)
+    yield
+    child.communicate()
+
+
 def terminal_with_half_a_line_and_its_echo():
     master, slave = pty.openpty()
     os.write(slave, b"out\n")

@@ -21,6 +21,7 @@ from keiki.engine.container import (
     segments,
     terminal_queues,
     terminals,
+    unrestorable,
     volume_holds,
 )
 from keiki.engine.container.berth import Berth
@@ -207,7 +208,7 @@ class Capture:
         self._notes = await in_thread(mending.take_notes, self._berth, self._processes)
         if self._patience and (
             self._notes.events
-            or (self._lock_network and guest_processes.has_unaccepted_connections(self._pid))
+            or (self._lock_network and guest_processes.has_unowned_connections(self._pid))
         ):
             raise _BacklogError
         await in_thread(openssl_seeds.expire, self._processes)
@@ -215,6 +216,7 @@ class Capture:
             worker.skip(self._memory.start_copy(self._processes))
 
     def _edit_frozen(self) -> None:
+        unrestorable.require_programs(self._processes)
         deleted_files.rehome(self._images, root := f"/proc/{self._pid}/root")
         moved_sockets.follow(self._images, root, self._processes)
         terminals.name_real_devices(self._images, self._processes)
@@ -256,6 +258,7 @@ class Capture:
         criu_images.make_portable(self._images)
         if segments.move_to_seed(self._images, seed := self._folder / "seed", self._disk_room):
             self._files = self._files[0], Seed(seed, self._files[1].borrowed)
+        unrestorable.replace(self._images)
         mapped_locks.keep(self._images)
         mending.save(self._notes, self._images)
         if not self._host.plain:

@@ -33,9 +33,9 @@ def explain(errors: Sequence[str], host_pids: Sequence[int]) -> str:
     with suppress(OSError):  # it may have ended since
         if errors[0].startswith("Zombies with threads"):
             for pid in filter(_main_thread_has_ended, host_pids):
-                return f"{_name(pid)} has threads that outlive its main thread"
+                return f"{name(pid)} has threads that outlive its main thread"
         if host_pid := next((pid for pid in named if _is_among(pid, host_pids)), None):
-            return f"{_name(host_pid)} {_resource(host_pid, errors[0], host_pids)}"
+            return f"{name(host_pid)} {_resource(host_pid, errors[0], host_pids)}"
     return "; ".join(list(dict.fromkeys(errors))[:3])
 
 
@@ -50,7 +50,7 @@ def _main_thread_has_ended(host_pid: int) -> bool:
     return "\nState:\tZ" in status and "\nThreads:\t1\n" not in status
 
 
-def _name(host_pid: int) -> str:
+def name(host_pid: int) -> str:
     command = linux.read_text(f"/proc/{host_pid}/comm").removesuffix("\n")
     return f"process {guest_processes.guest_pid(host_pid)} ({command!r})"
 
@@ -58,7 +58,7 @@ def _name(host_pid: int) -> str:
 def _resource(host_pid: int, error: str, host_pids: Sequence[int]) -> str:
     tracer = int(_TRACER.findall(linux.read_text(f"/proc/{host_pid}/status"))[0])
     if tracer and _is_among(tracer, host_pids):
-        return f"is being traced by {_name(tracer)}"
+        return f"is being traced by {name(tracer)}"
     for pattern, words in _RESOURCES.items():
         if found := re.search(pattern, error):
             target = f"socket:[{int(found[1], 16)}]" if found.groups() else None

@@ -154,20 +154,22 @@ def set_hostname(pidfd: int, name: str) -> None:
 
 def has_connections(host_pid: int) -> bool:
     """Whether its network namespace has a TCP socket that a packet could change."""
-    return any(state not in (_LISTENING, _TIME_WAIT) for state, _ in _tcp_sockets(host_pid))
+    return any(state not in (_LISTENING, _TIME_WAIT) for state, *_ in _tcp_sockets(host_pid))
 
 
-def has_unaccepted_connections(host_pid: int) -> bool:
+def has_unowned_connections(host_pid: int) -> bool:
+    """Whether one is yet to be accepted, or was closed with data still to send. Dumps drop both."""
     return any(
-        state == _HALF_OPEN or (state == _LISTENING and queued)
-        for state, queued in _tcp_sockets(host_pid)
+        state == _HALF_OPEN or (state == _LISTENING and received) or (unsent > 1 and not is_open)
+        for state, unsent, received, is_open in _tcp_sockets(host_pid)
     )
 
 
-def _tcp_sockets(host_pid: int) -> Iterator[tuple[str, int]]:
-    """The state of each, and the length of its receive queue."""
+def _tcp_sockets(host_pid: int) -> Iterator[tuple[str, int, int, bool]]:
+    """The state of each, the lengths of its two queues, and whether a process has it open."""
     for table in "tcp", "tcp6":
         with suppress(FileNotFoundError):
             for row in linux.read_text(f"/proc/{host_pid}/net/{table}").splitlines()[1:]:
-                state, queues = row.split()[3:5]
-                yield state, int(queues.partition(":")[2], 16)
+                fields = row.split()
+                unsent, received = (int(length, 16) for length in fields[4].split(":"))
+                yield fields[3], unsent, received, fields[9] != "0"

@@ -16,7 +16,7 @@ from keiki.engine.container.criu_messages import read_image, write_image
 from keiki.engine.container.guest_processes import GuestProcess
 
 _OPEN_ITS_FILE = 0x89E0
-_DATAGRAMS, _LISTENING = 2, 10
+_DATAGRAMS, _CONNECTED = 2, 1
 _LONGEST_NAME = 107
 _MAX_ENTRIES_SEARCHED = 100_000
 
@@ -28,7 +28,7 @@ def follow(images: Path, root: str, processes: Iterable[GuestProcess]) -> None:
         f"socket:[{file.unix.ino}]": file.unix
         for file in files
         if file.unix.name.startswith(b"/")
-        and (file.unix.state == _LISTENING or file.unix.type == _DATAGRAMS)
+        and (file.unix.state != _CONNECTED or file.unix.type == _DATAGRAMS)
     }
     if not bound:
         return
