@@ -225,6 +225,20 @@ def proc_files_of_threads_and_descriptors():
     done.set(), thread.join(), *map(os.close, fds)
 
 
+def calls_that_wait_are_not_interrupted():
+    (reader, writer), results = os.pipe(), []
+    entry = ctypes.create_string_buffer(struct.pack("ihh", reader, select.POLLIN, 0))
+    polling = threading.Thread(target=lambda: results.append(libc.poll(entry, 1, -1)))
+    polling.start()
+    sleeper = subprocess.Popen(["perl", "-e", "$| = 1; print 1; sleep 999"], stdout=subprocess.PIPE)
+    sleeper.stdout.read(1)
+    while "(perl) S" not in Path(f"/proc/{sleeper.pid}/stat").read_text():
+        time.sleep(0.001)
+    yield
+    os.write(writer, b"."), polling.join(), sleeper.kill()
+    assert (results, sleeper.wait()) == ([1], -signal.SIGKILL)
+
+
 def program_that_lost_its_permission():
     subprocess.run(["cp", "/bin/cat", "cat"], check=True)
     child = subprocess.Popen(["./cat"], stdin=subprocess.PIPE)

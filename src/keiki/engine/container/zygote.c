@@ -5,6 +5,7 @@
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE /* it would define read */
 #include <dlfcn.h>
+#include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/netlink.h>
@@ -20,11 +21,13 @@
 #include <sys/fsuid.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <sys/uio.h>
+#include <sys/user.h>
 #include <unistd.h>
 
 #define PAGE 4096ul
@@ -34,6 +37,8 @@
 #define MAX_SKIPS 4096
 #define CHANNEL 3 /* where criu is told to find its socket */
 #define TERMINAL_READ 16384
+#define RESTART_UNLESS_HANDLED -514ull
+#define RESTART_FROM_KERNEL_STATE -516ull
 #define PAGEMAP_SCAN_REQUEST 0xC0606610ul
 #define NFTABLES "/usr/lib/x86_64-linux-gnu/libnftables.so.1"
 #define RW (PROT_READ | PROT_WRITE)
@@ -251,6 +256,37 @@ int fstat64(int fd, struct stat64 *st) {
 /* And it finds nothing unread in a terminal: see terminal_queues.py. */
 ssize_t read(int fd, void *to, size_t size) {
     return dumping && size == TERMINAL_READ && isatty(fd) ? 0 : syscall(SYS_read, fd, to, size);
+}
+
+/* criu ends with EINTR, in the source too, each call that the kernel would resume from state of its
+ * own. Have those made again that come to the same: a poll with no timeout, and a sleep that keeps
+ * the time left in its own argument. */
+static void make_restartable(pid_t thread, struct user_regs_struct *r) {
+    uint64_t call = r->orig_rax, code;
+    if (r->rax != RESTART_FROM_KERNEL_STATE) return;
+    /* After an earlier stop, only "mov $call, %eax; syscall" still tells which it was. */
+    if (call == SYS_restart_syscall && !syscall(SYS_ptrace, PTRACE_PEEKTEXT, thread, r->rip - 8, &code) &&
+        (code & 0xFFFFFFFFFF00FF00) == 0x050F00000000B800)
+        call = code >> 16 & 0xFF;
+    if ((call == SYS_poll && (int)r->rdx < 0) || (call == SYS_nanosleep && r->rdi == r->rsi) ||
+        (call == SYS_clock_nanosleep && r->rdx == r->r10))
+        r->orig_rax = call, r->rax = RESTART_UNLESS_HANDLED;
+}
+
+long ptrace(enum __ptrace_request request, ...) {
+    va_list rest;
+    va_start(rest, request);
+    pid_t thread = va_arg(rest, pid_t);
+    void *address = va_arg(rest, void *);
+    struct iovec *data = va_arg(rest, void *);
+    va_end(rest);
+    long word, peeks = request >= PTRACE_PEEKTEXT && request <= PTRACE_PEEKUSER;
+    long result = syscall(SYS_ptrace, request, thread, address, peeks ? (void *)&word : data);
+    if (peeks && !result) return errno = 0, word;
+    if (dumping && !result && request == PTRACE_GETREGSET && address == (void *)NT_PRSTATUS &&
+        data->iov_len == sizeof(struct user_regs_struct))
+        make_restartable(thread, data->iov_base);
+    return result;
 }
 
 uid_t geteuid(void) { return getuid(); } /* see become_worker */
