@@ -216,7 +216,6 @@ def test_one_idempotency_key_makes_one_sandbox(server):
 @pytest.mark.parametrize(
     ("method", "path", "body"),
     [
-        ("POST", "/v2/sandboxes", {"network": {"egressProxy": {"address": "a.example:1080"}}}),
         ("POST", "/sandboxes", {"iam": {"tokens": {"aws": {}}}}),
         ("GET", "/api-keys", {}),
     ],

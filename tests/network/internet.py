@@ -126,7 +126,7 @@ class Internet:
         for port, context in (80, None), (8080, None), (443, tls):
             await web.TCPSite(runner, "0.0.0.0", port, ssl_context=context).start()
         await asyncio.start_server(self._echo, "0.0.0.0", ECHO_PORT)
-        await asyncio.start_server(self._socks, OTHER, SOCKS_PORT)
+        await asyncio.start_server(self._socks, "0.0.0.0", SOCKS_PORT)
         # It never accepts, so it leaves a half-closed connection as it is.
         self._silent = socket.create_server((WEB, SILENT_PORT))
         for answer, place in (self._look_up, (DNS, 53)), (bytes, (WEB, ECHO_PORT)):

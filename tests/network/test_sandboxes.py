@@ -1,15 +1,21 @@
 """Egress from real sandboxes, through both dialects."""
 
 import json
+import re
+import shlex
 import signal
 import socket
 
 import pytest
-from e2b import ALL_TRAFFIC, CommandExitException
+from aiohttp import web
+from e2b import ALL_TRAFFIC, CommandExitException, Secret, Template
 
+from keiki.core.policy import Policy
+from keiki.engine.interface import Resources
+from keiki.network import EgressProxy, Network
 from keiki.network.guest import GATEWAY_IP, GUEST_IP
 from tests.harness import wait_until
-from tests.network.internet import DNS, ECHO_PORT, HOST, OTHER, WEB
+from tests.network.internet import DNS, ECHO_PORT, HOST, OTHER, SILENT_PORT, SOCKS_PORT, WEB
 
 REFUSED, UNKNOWN_NAME = 7, 6  # curl's exit codes
 
@@ -53,6 +59,42 @@ def test_e2b_rules_are_echoed_inherited_and_replaced(create):
     assert curl(copy, WEB) == REFUSED
 
 
+def test_an_egress_proxy_is_inherited_and_its_password_never_shown(create, online, internet):
+    proxy = {"address": f"other.test:{SOCKS_PORT}", "username": "user"}
+    source = create(network={"egress_proxy": {**proxy, "password": "password"}})
+    (copy,) = source.fork(count=1, timeout=300)
+    details = online.api.get(f"/sandboxes/{copy.sandbox_id}").json()
+    assert details["network"]["egressProxy"] == proxy
+    internet.tunnelled.clear()
+    assert curl(copy, "https://web.test").startswith("web.test")
+    copy.update_network({})
+    assert curl(copy, "https://web.test") == f"web.test at {WEB} for {HOST}"
+    assert internet.tunnelled == [(WEB, 443)]
+
+
+def test_an_egress_proxy_carries_a_secret_inside_tls_only(create, online, internet, monkeypatch):
+    async def api(request):
+        return web.Response(text=str(request.headers["Key"] == "the secret value"))
+
+    monkeypatch.setattr(internet, "api", api)
+    Secret.create("tunnelled", "the secret value", **online.sdk)
+    rules = {"web.test": [{"transform": {"headers": {"Key": Secret.fill("tunnelled")}}}]}
+    proxy = {
+        "address": f"mirror.corp.test:{SOCKS_PORT}",
+        "username": "user",
+        "password": "password",
+    }
+    sandbox = create(network={"rules": rules, "egress_proxy": proxy})
+    assert curl(sandbox, "https://web.test/api/key") == "True"
+    assert internet.tunnelled[-1] == (WEB, 443)
+    assert "HTTPS only" in curl(sandbox, "http://web.test/api/key")
+
+
+def test_a_key_without_full_egress_cannot_name_an_egress_proxy():
+    network = Network(proxy=EgressProxy("other.test:1080"))
+    assert "net_full_egress" in Policy().violations("base", Resources(1, 128, 1), network)[0]
+
+
 def test_crucible_is_closed_unless_asked_and_its_forks_inherit(create, online):
     api, probe = online.crucible, ["curl", "-sS", "https://a.web.test", "https://a.b.web.test"]
     closed = api.post("/sandboxes", json={}).json()
@@ -80,6 +122,10 @@ def test_crucible_is_closed_unless_asked_and_its_forks_inherit(create, online):
         ({"dnsServers": ["dns.test"]}, "IPv4"),
         ({"maskRequestHost": "a\r\nb: c"}, "host mask"),
         ({"httpsPorts": [49983]}, "envd"),
+        ({"egressProxy": {"address": "socks5://other.test:1080"}}, "host:port"),
+        ({"egressProxy": {"address": "missing.test:1080"}}, "has no address"),
+        ({"egressProxy": {"address": f"{HOST}:1080"}}, "--allow-private"),
+        ({"egressProxy": {"address": "other.test:1080", "username": "é" * 128}}, "255"),
     ],
 )
 def test_bad_rules_are_named(online, network, words):
@@ -132,6 +178,69 @@ def test_a_fork_keeps_loopback_connections_and_resets_the_copies_outside_ones(cr
     assert outcome(source, "send") == ["inner", "after it"]
     assert [seen for seen in internet.echoed if b"fork" in seen] == [b"before the fork;after it"]
     assert curl(copies[0], WEB).startswith(WEB)
+
+
+HALF_CLOSED = f"""
+import socket
+both = [socket.socket(), socket.socket(socket.AF_INET6)]
+for sock, host in zip(both, ["{WEB}", "::ffff:{WEB}"]):
+    sock.connect((host, {SILENT_PORT}))
+    sock.shutdown(socket.SHUT_WR)
+for sock in both:
+    try:
+        sock.recv(1)
+    except ConnectionError:
+        open(f"/tmp/reset-{{sock.family.name}}", "w")
+"""
+
+
+def test_a_copy_that_waits_on_a_half_closed_connection_is_told_too(create):
+    source = create()
+    source.files.write("/tmp/half.py", HALF_CLOSED)
+    source.commands.run("python /tmp/half.py", background=True)
+    wait_until(lambda: source.commands.run("ss -tn").stdout.count("FIN-WAIT-2") == 2)
+    (copy,) = source.fork(count=1, timeout=300)
+    wait_until(lambda: copy.files.exists("/tmp/reset-AF_INET6"), timeout=20)
+    assert copy.files.exists("/tmp/reset-AF_INET")
+    assert source.commands.run("ss -tn").stdout.count("FIN-WAIT-2") == 2
+
+
+# It sends from its first instruction on, and notes whether it ever had no link.
+EAGER = f"""
+import os, socket
+sock, failures = socket.socket(type=socket.SOCK_DGRAM), set()
+open("/tmp/started", "w")
+while not os.path.exists("/tmp/stop"):
+    try:
+        sock.sendto(b"early", ("{WEB}", {SILENT_PORT}))
+    except OSError as error:
+        failures.add(error.strerror)
+print(sorted(failures), file=open("/tmp/failures", "w"), flush=True)
+"""
+
+
+def test_a_parked_spare_has_its_link_and_policy_before_it_runs(create, online, internet):
+    start = f"nice python -c {shlex.quote(EAGER)}"
+    ready = "test -e /tmp/started"
+    Template.build(
+        Template().from_template("base").set_start_cmd(start, ready), "eager", **online.sdk
+    )
+
+    def spares_taken():
+        return re.search(r"spares_taken_total [\d.]+", online.crucible.get("/metrics").text)[0]
+
+    def took_a_spare():
+        before, sandbox = spares_taken(), create(template="eager", allow_internet_access=False)
+        stop = "touch /tmp/stop; until [ -s /tmp/failures ]; do sleep .01; done; cat /tmp/failures"
+        assert sandbox.commands.run(stop).stdout == "[]\n"
+        sandbox.kill()
+        return spares_taken() != before
+
+    with internet.namespace.socket(socket.SOCK_DGRAM) as far:
+        far.bind((WEB, SILENT_PORT))
+        wait_until(took_a_spare)
+        with pytest.raises(BlockingIOError):
+            far.recv(100, socket.MSG_DONTWAIT)
 
 
 def test_copies_of_a_closed_sandbox_keep_its_policy_and_limit_and_have_their_own_tokens(

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 import ssl
 from dataclasses import dataclass
@@ -84,8 +85,8 @@ def _publish(path: Path, text: str) -> None:
     try:
         path.unlink(missing_ok=True)  # The folder above may be open to others' symbolic links.
         with path.open("x") as file:
+            os.fchmod(file.fileno(), 0o644)
             file.write(text)
-        path.chmod(0o644)
     except OSError as error:
         raise HostError(f"Cannot write {path}: {error.strerror}") from None
 

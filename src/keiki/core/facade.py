@@ -64,7 +64,7 @@ from keiki.errors import (
     KeikiError,
     UnauthenticatedError,
 )
-from keiki.network import Network, PortMapping
+from keiki.network import Network, PortMapping, socks
 from keiki.network.egress import Egress
 from keiki.network.guest import OpenSocket
 from keiki.network.link import Link
@@ -270,6 +270,8 @@ class Core:
         caller.require(Operation.CREATE, *([Operation.EXEC] if spec.service else []))
         spec = limits.checked_spec(spec)
         self.secrets.check_rules(caller, spec.network)
+        if spec.network.proxy and (not caller.policy or caller.policy.net_full_egress):
+            await socks.check(self.settings.perimeter, spec.network.proxy)  # A lookup is egress.
         if idempotency_key is None:
             sandbox_id = await self._create(caller, spec)
         else:
@@ -409,6 +411,8 @@ class Core:
         network = replace(network, ingress=sandbox.network.ingress)
         caller.require_sandbox(sandbox.root_template, sandbox.resources, network)
         self.secrets.check_rules(caller, network)
+        if network.proxy:
+            await socks.check(self.settings.perimeter, network.proxy)
         await (self._awake(instance, caller) if sandbox.parked else instance.settle())
         await asyncio.shield(self._supervisor.set_network(instance, network))
 

@@ -59,6 +59,8 @@ class Policy(BaseModel):
         ranges = network.full_egress or network.allow_cidrs or network.dns_servers
         if ranges and not self.net_full_egress:
             found.append("egress to address ranges needs net_full_egress, which this key lacks")
+        if network.proxy and not self.net_full_egress:
+            found.append("an egress proxy needs net_full_egress, which this key lacks")
         if self.net_allow_max is not None:
             found += [
                 f"host {host!r} is not in this key's net_allow_max"

@@ -121,6 +121,8 @@ class Supervisor:
             link.close()
             raise
         sandbox.trace, instance.link = machine.trace, link
+        if checkpoint.may_have_connections:
+            self._tasks.spawn(self._probe(machine, link))
         instance.samples.restart()
         if not sandbox.first_tree:
             sandbox.first_tree = checkpoint.tree
@@ -157,6 +159,10 @@ class Supervisor:
             await self._log_service(instance, agent)
 
         self._tasks.spawn(reattach())
+
+    async def _probe(self, machine: Machine, link: Link) -> None:
+        with suppress(OSError):  # It has ended.
+            await machine.rewire(link.probe)
 
     def _start_watching(self, instance: Instance, machine: Machine, link: Link) -> None:
         machine.on_event = instance.log.event

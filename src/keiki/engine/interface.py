@@ -82,6 +82,10 @@ class Checkpoint(Protocol):
         """The name of its files, for `Engine.trees`."""
 
     @property
+    def may_have_connections(self) -> bool:
+        """False if it surely holds no open TCP connection."""
+
+    @property
     def has_memory(self) -> bool:
         """False if it holds files only, so that a machine made from it boots afresh."""
 

@@ -18,7 +18,7 @@ from keiki.network.egress import Egress
 
 _COPIES = 100
 _SIZE = 10**9
-_PORT = 8000
+_PORT, _WEB_PORT = 8000, 80
 # They exist only in the benchmark's namespaces, and have to look public.
 _NEAR, _FAR = "11.22.33.1", "11.22.33.2"
 _PEER = Path(__file__).with_name("network_peer.py").read_text()
@@ -27,9 +27,10 @@ _PEER = Path(__file__).with_name("network_peer.py").read_text()
 async def rows(rig: Rig) -> AsyncIterator[Row]:
     yield await _wiring(rig)
     sandbox = await rig.create()
-    yield await _egress(rig, sandbox)
+    for row in await _egress(rig, sandbox):
+        yield row
     await rig.run(sandbox, "sh", "-c", f'python3 -c "$0" serve {_PORT} > /dev/null 2>&1 &', _PEER)
-    with _serving():
+    with _serving(_PORT):
         for row in await _ingress(rig, sandbox):
             yield row
 
@@ -50,21 +51,32 @@ async def _wiring(rig: Rig) -> Row:
     return Row(f"Networking for each copy in a fork of {_COPIES}", each, target=0.003)
 
 
-async def _egress(rig: Rig, sandbox: str) -> Row:
-    fetch = "-c", _PEER, "fetch", str(_PORT), _FAR, str(_SIZE)
-    ours, direct = Samples(), Samples()
+async def _egress(rig: Rig, sandbox: str) -> list[Row]:
+    # A rule for any host sends all of port 80 through the proxy, and needs no DNS server.
+    checked = await rig.create(network={"rules": {"unused.test": [{}]}})
+    found = []
     with _namespace() as far, ExitStack() as stack:
         _ip(f"link add wan up type veth peer name lan netns /proc/{os.getpid()}/fd/{far}")
         _ip(f"address add {_NEAR}/30 dev wan")
         with linux.entered(far, linux.CLONE_NEWNET):
             _ip("link set lan up")
             _ip(f"address add {_FAR}/30 dev lan")
-            stack.enter_context(_serving())
-        await rig.run(sandbox, "python3", *fetch)  # The server first has to notice the new link.
-        for _ in range(rig.runs):
-            ours.values.append(float(await rig.run(sandbox, "python3", *fetch)))
-            direct.values.append(float(subprocess.check_output([sys.executable, *fetch])))
-    return Row("A sandbox's download of 1 GB", ours, direct, "the host's own")
+            stack.enter_context(_serving(_WEB_PORT))
+        for name, guest, size, times in (
+            ("A sandbox's download of 1 GB", sandbox, _SIZE, 1),
+            ("The same through the name-checking proxy", checked, _SIZE, 1),
+            ("A request on a new connection through that proxy", checked, 100, 200),
+        ):
+            fetch = "-c", _PEER, "fetch", str(_WEB_PORT), _FAR, str(size), str(times)
+            ours, direct = Samples(), Samples()
+            await rig.run(guest, "python3", *fetch)  # The server first has to notice the new link.
+            for _ in range(rig.runs):
+                ours.values += map(float, (await rig.run(guest, "python3", *fetch)).split())
+                direct.values += map(
+                    float, subprocess.check_output([sys.executable, *fetch]).split()
+                )
+            found.append(Row(name, ours, direct, "the host's own"))
+    return found
 
 
 async def _ingress(rig: Rig, sandbox: str) -> list[Row]:
@@ -104,8 +116,8 @@ def _namespace() -> Iterator[int]:
 
 
 @contextmanager
-def _serving() -> Iterator[None]:
-    argv = sys.executable, "-c", _PEER, "serve", str(_PORT)
+def _serving(port: int) -> Iterator[None]:
+    argv = sys.executable, "-c", _PEER, "serve", str(port)
     with subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout and process.stdout.readline()

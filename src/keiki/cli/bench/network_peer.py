@@ -31,7 +31,7 @@ def fetch(port: int, host: str, size: int) -> None:
     start = time.perf_counter()
     with socket.create_connection((host, port), timeout=60) as server:
         server.settimeout(None)
-        server.sendall(b"GET /%d HTTP/1.1\r\n\r\n" % size)
+        server.sendall(b"GET /%d HTTP/1.1\r\nHost: bench.test\r\n\r\n" % size)
         server.shutdown(socket.SHUT_WR)
         while count := server.recv_into(BLOCK):
             size -= count
@@ -43,4 +43,5 @@ if __name__ == "__main__":
     if sys.argv[1] == "serve":
         serve(int(sys.argv[2]))
     else:
-        fetch(int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+        for _ in range(int(sys.argv[5])):
+            fetch(int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

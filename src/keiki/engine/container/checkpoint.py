@@ -73,6 +73,10 @@ class ContainerCheckpoint:
         return name_of(self.manifest.layers)
 
     @property
+    def may_have_connections(self) -> bool:
+        return bool(self.manifest.memory and self.manifest.memory.locks_network)
+
+    @property
     def has_memory(self) -> bool:
         return self.manifest.memory is not None
 

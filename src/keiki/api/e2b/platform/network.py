@@ -1,17 +1,16 @@
 """E2B's `network` object: at create, in a sandbox's details, and replaced while it runs."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 
-from keiki.api.e2b.platform.unsupported import unsupported
 from keiki.api.ingress import ENVD_PORT
 from keiki.core import Network
 from keiki.core.secrets.placeholders import is_randomized
 from keiki.errors import InvalidError
-from keiki.network import HeaderRule, Ingress
+from keiki.network import EgressProxy, HeaderRule, Ingress
 from keiki.network.policy import checked_network, is_range
 from keiki.network.reach import reach_of
 
@@ -30,16 +29,23 @@ class Rule(_Input):
     transform: Transform | None = None
 
 
+class Socks(_Input):
+    address: str = Field(description="The host:port of a SOCKS5 server")
+    username: str | None = None
+    password: str | None = None
+
+    def proxy(self) -> EgressProxy:
+        return EgressProxy(self.address, self.username or "", self.password or "")
+
+
 class _Egress(_Input):
     allow_out: list[str] | None = Field(None, description="Addresses, CIDR ranges and hosts")
     deny_out: list[str] | None = Field(None, description="Addresses and CIDR ranges")
     dns_servers: list[str] | None = None
     rules: dict[str, list[Rule]] | None = None
-    egress_proxy: dict[str, Any] | None = None
+    egress_proxy: Socks | None = None
 
     def policy(self, internet: bool | None, ingress: Ingress) -> Network:
-        if self.egress_proxy:
-            raise unsupported("Egress proxies")
         allowed = [_EVERYWHERE if each.strip() == "*" else each for each in self.allow_out or ()]
         network = Network(
             # Some clients send `true` unasked, so it means "as far as this key may".
@@ -54,6 +60,7 @@ class _Egress(_Input):
                 for host, rules in (self.rules or {}).items()
                 for rule in rules
             ),
+            proxy=self.egress_proxy.proxy() if self.egress_proxy else None,
             ingress=ingress,
         )
         if network.allow_hosts and internet is not False:
@@ -88,6 +95,7 @@ class NetworkView(TypedDict, total=False):
     allowOut: list[str]
     denyOut: list[str]
     dnsServers: list[str]
+    egressProxy: dict[str, str]
     maskRequestHost: str
     httpsPorts: list[int]
     rules: dict[str, list[dict[str, dict[str, dict[str, str]]]]]
@@ -110,6 +118,10 @@ def view(network: Network) -> NetworkView:
         shown["denyOut"] = list(network.deny_cidrs)
     if network.dns_servers is not None:
         shown["dnsServers"] = list(network.dns_servers)
+    if proxy := network.proxy:
+        shown["egressProxy"] = {"address": proxy.address}
+        if proxy.username:
+            shown["egressProxy"]["username"] = proxy.username
     if ingress.mask_host:
         shown["maskRequestHost"] = ingress.mask_host
     if ingress.https_ports:
