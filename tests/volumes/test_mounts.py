@@ -5,6 +5,7 @@ import pytest
 from e2b import Sandbox, Volume
 from e2b.exceptions import SandboxException
 
+import keiki
 from tests.e2b.support import forks_of, output, refusal
 from tests.harness import wait_until
 
@@ -144,6 +145,47 @@ def test_a_writer_does_not_wake_to_a_file_that_changed(server, volume, mounted):
     reply = server.api.post(f"/sandboxes/{mounted.sandbox_id}/connect", json={"memory": False})
     assert reply.status_code == 201, reply.text
     assert output(mounted, "cat /data/f; ls /tmp/hold.py") == "theirs\n/tmp/hold.py\n"
+
+
+def test_a_resume_waits_for_a_lock_that_another_has_taken(volume, mounted):
+    volume.write_file("/f", "")
+    locking = "fcntl.flock(file := open('/data/f'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    ask = hold(mounted, locking)
+    mounted.pause()
+    hold(other := Sandbox.create(volume_mounts={"/data": volume}), locking)
+    with pytest.raises(SandboxException, match=r"409.*'/data/f'"):
+        mounted.connect()
+    other.kill()
+    assert ask(mounted.connect(), "file.name") == "/data/f"
+    assert output(mounted, "flock -n /data/f true || echo held") == "held\n"
+
+
+def test_rollback_and_promote_keep_the_volume_as_it_is(volume):
+    sandbox = keiki.Sandbox.create(timeout=300, volume_mounts={"/data": volume})
+    snapshot = sandbox.create_snapshot()
+    sandbox.commands.run("echo one | tee local > /data/log")
+    sandbox.rollback(snapshot)
+    Sandbox.delete_snapshot(snapshot.snapshot_id)
+    assert output(sandbox, "cat /data/log; test ! -e local") == "one\n"
+
+    (copy,) = sandbox.fork(timeout=300)
+    ask = hold(copy, "log = open('/data/log', 'ab', 0); log.write(b'two')")
+    copy.promote()
+    assert ask(sandbox, "log.write(b'!')") == "1"
+    assert volume.read_file("/log") == "one\ntwo!"
+
+
+@pytest.mark.parametrize("locks", [False, True])
+def test_a_fork_that_writes_to_a_volume_is_promoted_whole_or_not_at_all(server, mounted, locks):
+    (copy,) = forks_of(mounted, 1)
+    ask = hold(
+        copy, f"file = open('/data/f', 'wb', 0); {locks} and fcntl.flock(file, fcntl.LOCK_EX)"
+    )
+    ask(copy, "file.write(b'a')")
+    reply = server.api.post(f"/sandboxes/{copy.sandbox_id}/promote")
+    assert (reply.status_code, "'/data/f'" in reply.text) == (409 if locks else 200, locks)
+    ask(copy if locks else mounted, "file.write(b'b')")
+    assert mounted.files.read("/data/f") == "ab"
 
 
 def test_a_snapshot_takes_no_volume_along(server, volume, mounted, name):

@@ -108,7 +108,13 @@ def list_teams(*, as_json: AsJson = False, data_dir: DataDir = DEFAULT_DATA_DIR)
         }
         for team in all_teams
     ]
-    limits = ("max_sandboxes", "max_memory_mib", "requests_per_second", "request_burst")
+    limits = (
+        "max_sandboxes",
+        "max_memory_mib",
+        "max_volume_mib",
+        "requests_per_second",
+        "request_burst",
+    )
     _show(rows, ("name", "status", *limits, "reason"), as_json)
 
 
@@ -119,6 +125,7 @@ def limit_team(
     *,
     max_sandboxes: int | None = None,
     max_memory_mib: int | None = None,
+    max_volume_mib: int | None = None,
     requests_per_second: int | None = None,
     request_burst: int | None = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
@@ -129,12 +136,14 @@ def limit_team(
     ----------
     max_sandboxes: Sandboxes running at once.
     max_memory_mib: The sizes of its running sandboxes plus the memory that its snapshots hold.
+    max_volume_mib: The sizes of its volumes, however little they hold.
     requests_per_second: The sustained rate of requests with the team's keys.
     request_burst: Requests that may come at once.
     """
     given = {
         "max_sandboxes": max_sandboxes,
         "max_memory_mib": max_memory_mib,
+        "max_volume_mib": max_volume_mib,
         "requests_per_second": requests_per_second,
         "request_burst": request_burst,
     }

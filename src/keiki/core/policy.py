@@ -83,6 +83,7 @@ class Team:
     max_sandboxes: int = 0
     """Running at once. 0 means no limit, here and below."""
     max_memory_mib: int = 0
+    max_volume_mib: int = 0
     requests_per_second: int = 2000
     request_burst: int = 20000
 

@@ -3,18 +3,19 @@
 import hmac
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from keiki.core.catalog import Catalog
+from keiki.core.errors import TeamLimitError
 from keiki.core.gate import Gate
 from keiki.core.ids import new_id, new_token, same_secret
 from keiki.core.instance import Instance
 from keiki.core.limits import check_range
 from keiki.core.mounts import VolumeMount, checked_mounts
-from keiki.core.policy import Operation, Principal
+from keiki.core.policy import Operation, Principal, Team
 from keiki.core.sandbox import Sandbox
 from keiki.core.tasks import Tasks
 from keiki.engine.volumes import Files, VolumeStore
@@ -65,6 +66,9 @@ class Volumes:
         self._gate = gate
         self._tasks = tasks
         self._changing: set[str] = set()
+        self._promised: Counter[str] = Counter()
+        """By team, the bytes that unfinished creates and grows add."""
+        store.drop_unclaimed({volume.id for volume in self._catalog})
 
     async def create(self, caller: Principal, name: str, size: int) -> Volume:
         caller.require(Operation.CREATE)
@@ -82,7 +86,7 @@ class Volumes:
         check_range("a volume's new size in bytes", size, volume.size + 1, MAX_BYTES)
 
         async def work() -> Volume:
-            with self._detached(volume, "grown"):
+            with self._detached(volume, "grown"), self._space(caller.team, size - volume.size):
                 await self._store.grow(volume.id, size)
                 await self._catalog.put(grown := replace(volume, size=size))
             return grown
@@ -195,17 +199,35 @@ class Volumes:
 
         async def work() -> Volume:
             require_place()
-            await make(volume.id)
-            try:
-                async with self._catalog.lock:
-                    require_place()
-                    await self._catalog.put(volume)
-            except Exception:
-                await self._store.delete(volume.id)
-                raise
+            with self._space(caller.team, size):
+                await make(volume.id)
+                try:
+                    async with self._catalog.lock:
+                        require_place()
+                        await self._catalog.put(volume)
+                except Exception:
+                    await self._store.delete(volume.id)
+                    raise
+            self._store.claim(volume.id)
             return volume
 
         return await self._tasks.finish(work())
+
+    @contextmanager
+    def _space(self, team: Team, size: int) -> Iterator[None]:
+        if team.max_volume_mib:
+            taken = self._promised[team.id]
+            taken += sum(volume.size for volume in self._catalog.of_team(team.id).values())
+            if taken + size > team.max_volume_mib << 20:
+                raise TeamLimitError(
+                    f"The team's volumes may add up to {team.max_volume_mib} MiB. "
+                    f"They have {taken >> 20}, and this takes {size >> 20} more"
+                )
+        self._promised[team.id] += size
+        try:
+            yield
+        finally:
+            self._promised[team.id] -= size
 
     @contextmanager
     def _detached(self, volume: Volume, action: str) -> Iterator[None]:

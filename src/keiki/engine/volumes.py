@@ -1,6 +1,6 @@
 """What the core asks of an engine for volumes: file systems that outlive machines."""
 
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from os import stat_result
@@ -83,6 +83,12 @@ class VolumeStore(Protocol):
 
     async def clone(self, source_id: str, volume_id: str) -> None:
         """A copy of one instant, even while machines write."""
+
+    def claim(self, volume_id: str) -> None:
+        """The caller has recorded a volume that it created or cloned."""
+
+    def drop_unclaimed(self, recorded: Collection[str]) -> None:
+        """Delete what a crash left between making a volume and recording it. Call at start."""
 
     async def grow(self, volume_id: str, size: int) -> None:
         """No machine may have it mounted. Raises ConflictError during a transfer."""

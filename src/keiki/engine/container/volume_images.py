@@ -8,7 +8,7 @@ import os
 import subprocess
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,6 +51,16 @@ class VolumeImages:
 
     async def clone(self, source_id: str, volume_id: str) -> None:
         await self._do("clone the volume", lambda: self._clone(source_id, volume_id))
+
+    def claim(self, volume_id: str) -> None:
+        self._mark(volume_id).unlink(missing_ok=True)
+
+    def drop_unclaimed(self, recorded: Collection[str]) -> None:
+        """It goes by marks, so that a database restored from a backup costs no volume its data."""
+        for mark in self._folder.glob("*.unclaimed"):
+            if mark.stem not in recorded:
+                self._image(mark.stem).unlink(missing_ok=True)
+            mark.unlink()
 
     async def grow(self, volume_id: str, size: int) -> None:
         await self._do("grow the volume", lambda: self._grow(volume_id, size))
@@ -99,6 +109,9 @@ class VolumeImages:
     def _image(self, volume_id: str) -> Path:
         return self._folder / f"{volume_id}.ext4"
 
+    def _mark(self, volume_id: str) -> Path:
+        return self._folder / f"{volume_id}.unclaimed"
+
     @contextmanager
     def _drafted(self, volume_id: str) -> Iterator[tuple[Path, int]]:
         """A new file that becomes the volume's image if all goes well."""
@@ -108,6 +121,8 @@ class VolumeImages:
             with linux.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
                 yield draft, fd
                 os.fsync(fd)
+            if not self._image(volume_id).exists():
+                self._mark(volume_id).touch()
             draft.rename(self._image(volume_id))
         finally:
             draft.unlink(missing_ok=True)

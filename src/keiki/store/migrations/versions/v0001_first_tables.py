@@ -18,6 +18,7 @@ def upgrade() -> None:
         Column("reason", Text, nullable=False),
         Column("max_sandboxes", Integer, nullable=False),
         Column("max_memory_mib", Integer, nullable=False),
+        Column("max_volume_mib", Integer, nullable=False),
         Column("requests_per_second", Integer, nullable=False),
         Column("request_burst", Integer, nullable=False),
     )
