@@ -19,6 +19,9 @@ async def controlled(core: Core, data_dir: Path, stop: Callable[[], object]) -> 
         match words:
             case ["df"]:
                 return asdict(await core.usage())
+            case ["build-interpreter"]:
+                await core.build_interpreter()
+                return None
             case ["stop", "keep" | "pause" | "kill" as fate]:
                 running = await core.prepare_to_stop(fate)
                 stop()

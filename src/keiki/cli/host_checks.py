@@ -23,6 +23,8 @@ _PROGRAMS = {
     "mkfs.ext4": "e2fsprogs",
     "mkfs.xfs": "xfsprogs",
     "nft": "nftables",
+    "skopeo": "skopeo",
+    "umoci": "umoci",
 }
 _CONTROLLERS = ("cpu", "memory", "pids")
 

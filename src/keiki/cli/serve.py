@@ -114,7 +114,7 @@ def serve(
             perimeter=Perimeter(allow_private),
             trusted_certificates=host_certificates() if trust_host_cas else "",
         )
-        data_dir = _make_folder(data_dir)
+        data_dir = make_folder(data_dir)
         site = make_site(data_dir, domain, tls, tls_cert, tls_key)
         daemon.run(data_dir, settings, site, e2b, crucible)
 
@@ -142,7 +142,7 @@ def _listen(family: socket.AddressFamily, ip: str, port: int, flag: str) -> sock
         ) from None
 
 
-def _make_folder(data_dir: Path) -> Path:
+def make_folder(data_dir: Path) -> Path:
     try:
         data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -172,6 +172,9 @@ class Core:
         self._supervisor.on_stop = fate
         return count
 
+    async def build_interpreter(self) -> None:
+        await self.library.build_interpreter(self._gate.operator())
+
     async def usage(self) -> UsageReport:
         return await usage_report.report(
             self._engine,

@@ -67,11 +67,16 @@ class Gate:
         self._refresh()
         return self._teams[team_id]
 
+    def operator(self) -> Principal:
+        """The default team, with no key."""
+        self._refresh()
+        return Principal(next(t for t in self._teams.values() if t.name == DEFAULT_TEAM), "")
+
     def _caller(self, key: Key | None, unknown: str | None) -> Principal:
         if key and key.status == "active":
             caller = Principal(self._teams[key.team_id], key.id, key.policy)
         elif key is None and self._no_auth:
-            caller = Principal(next(t for t in self._teams.values() if t.name == DEFAULT_TEAM), "")
+            caller = self.operator()
         else:
             metrics.REFUSED["key"].inc()
             message = f"API key is {key.status}" if key else unknown

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -22,7 +23,7 @@ from keiki.core.templates.records import Context, Image
 from keiki.core.templates.shelf import Shelf
 from keiki.core.templates.workshop import Order, Workshop
 from keiki.engine.interface import Engine
-from keiki.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
+from keiki.errors import ConflictError, ForbiddenError, HostError, InvalidError, NotFoundError
 from keiki.images import oci
 
 Pull = Literal["missing", "always", "never"]
@@ -75,8 +76,42 @@ class Images:
         name: str,
         credentials: oci.Credentials | None = None,
         when: Pull = "always",
+        *,
+        for_build: bool = False,
     ) -> Image:
         """Raises ImageError if the registry is closed to clients, or does not give the image."""
+        image = await self._pull(caller, name, credentials, when, for_build)
+        if image.only_for_builds and not for_build:
+            image.only_for_builds = False
+            await self._shelf.save(image)
+        return image
+
+    async def forget_unused(self) -> None:
+        """Drop the images that builds pulled, and that none has any more."""
+        shelf, used, pulling = self._shelf, set[str](), set[str | None]()
+        for template in shelf.templates.values():
+            for build in shelf.kept_builds(template):
+                used.update(build.layers[:1])
+                if not build.layers:
+                    pulling.add(template.team_id)
+        unused = [
+            shelf.images.pop(image.id)
+            for image in list(shelf.images.values())
+            if image.only_for_builds
+            and image.layers[0] not in used
+            and image.team_id not in pulling
+        ]
+        with suppress(HostError):  # The next start drops them again.
+            await shelf.save(gone=unused)
+
+    async def _pull(
+        self,
+        caller: Principal,
+        name: str,
+        credentials: oci.Credentials | None,
+        when: Pull,
+        for_build: bool,
+    ) -> Image:
         _require_any_image(caller)
         if when != "always" and (image := self._find(caller, name)):
             return image
@@ -91,7 +126,7 @@ class Images:
                 digest = await space.resolve(reference, credentials, self._dial)
                 if not self._with_digest(caller, digest):
                     await space.download(reference, digest, self._dial)
-                return await self._add(caller, space, digest, [full_name], imported=False)
+                return await self._add(caller, space, digest, [full_name], for_build=for_build)
 
     async def load(self, caller: Principal, data: AsyncIterable[bytes], name: str | None) -> Image:
         """Import an archive. With no `name`, the image takes those that the archive gives it."""
@@ -157,13 +192,16 @@ class Images:
         digest: str,
         names: list[str],
         *,
-        imported: bool,
+        imported: bool = False,
+        for_build: bool = False,
     ) -> Image:
         shelf = self._shelf
         async with self._turns.setdefault((caller.team.id, digest), asyncio.Lock()):
             if any(i.digest != digest and {*i.names} & {*names} for i in self._of_team(caller)):
                 caller.require(Operation.DELETE)
-            image = self._with_digest(caller, digest) or await self._unpack(caller, space, digest)
+            known = self._with_digest(caller, digest)
+            image = known or await self._unpack(caller, space, digest)
+            image.only_for_builds = for_build and (not known or known.only_for_builds)
             losers = [i for i in self._of_team(caller) if i is not image and {*i.names} & {*names}]
             image.imported = imported
             image.names = list(dict.fromkeys([*names, *image.names]))

@@ -93,6 +93,10 @@ class Library:
         context = build.stage.context
         return self._shelf.stored(build.warm, template.id, template.alias, build.resources, context)
 
+    async def build_interpreter(self, caller: Principal) -> None:
+        """Ahead of its first use, however long it takes."""
+        await self._find_build(caller, interpreter.NAME, None)
+
     def held_for(self, team_id: str) -> set[Held]:
         """The warm snapshots of the team's templates, whose memory counts as the team's."""
         shelf = self._shelf
@@ -163,7 +167,7 @@ class Library:
             doing = job.log.entries[-1].message if job.log.entries else "starting"
             raise CapacityError(
                 f"{interpreter.NAME} is being built for its first use. Now at: {doing}",
-                hint="Try again in a minute. `keiki setup --code-interpreter` downloads it ahead.",
+                hint="Try again in a minute. `keiki setup --code-interpreter` builds it ahead.",
             )
         return job.template, job.build
 
@@ -235,7 +239,9 @@ class Library:
             order.log.say(f"FROM {recipe.from_image}")
             again = recipe.force and not self.images.is_imported(caller, recipe.from_image)
             when: Pull = "always" if again else "missing"
-            image = await self.images.pull(caller, recipe.from_image, recipe.credentials, when)
+            image = await self.images.pull(
+                caller, recipe.from_image, recipe.credentials, when, for_build=True
+            )
             return await builder.from_image(image)
         name = recipe.from_template or BASE
         order.log.say(f"FROM TEMPLATE {name}")
@@ -278,6 +284,7 @@ class Library:
         await self._collect()
 
     async def _collect(self) -> None:
+        await self.images.forget_unused()
         await self._shelf.collect()
         self.uploads.collect(
             {

@@ -142,3 +142,5 @@ class Image:
     layers: list[str]
     """Its files, then its warm snapshot once a sandbox has needed one."""
     imported: bool = False
+    only_for_builds: bool = False
+    """Nobody else has asked for it, so it goes with the last build that has its files."""
