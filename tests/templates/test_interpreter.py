@@ -1,6 +1,7 @@
 """E2B's code interpreter SDK, against real kernels."""
 
 import base64
+import re
 import threading
 
 import httpx
@@ -31,6 +32,13 @@ def test_cells_share_state_and_report_errors(notebook):
     failed = notebook.run_code("x + 1")
     assert (failed.error.name, failed.execution_count) == ("TypeError", first.execution_count + 1)
     assert "x + 1" in failed.error.traceback
+    assert printed(notebook, "\ufeffprint(\r\n1)\r\n") == "1"
+    left = notebook.run_code("exit(2); x = 'b'")
+    assert (left.error.name, left.error.value, notebook.run_code("x").text) == (
+        "SystemExit",
+        "2",
+        "a",
+    )
     assert printed(notebook, "!pwd") == "/home/user"
     many = printed(notebook, "for n in range(3000): print(n, flush=True)")
     assert many.split() == list(map(str, range(3000)))
@@ -136,6 +144,14 @@ def test_random_numbers_differ_unless_seeded(notebook):
     assert draws(notebook, *notebook.fork(count=2, timeout=60)) == [1, 1]
 
 
+def test_it_comes_back_from_a_pause_without_memory(notebook, server):
+    notebook.run_code("open('kept', 'w').close(); x = 1")
+    path = f"/sandboxes/{notebook.sandbox_id}/pause"
+    server.api.post(path, json={"memory": False}).raise_for_status()
+    code = "import os; print(os.path.exists('kept'), 'x' in dir(), os.environ['SET'])"
+    assert printed(notebook.connect(), code) == "True False at create"
+
+
 def test_a_cell_needs_the_access_token(notebook, server):
     headers = {"E2b-Sandbox-Id": notebook.sandbox_id, "E2b-Sandbox-Port": "49999"}
     reply = httpx.post(f"{server.url}/execute", headers=headers, json={"code": "open('ran', 'w')"})
@@ -145,3 +161,16 @@ def test_a_cell_needs_the_access_token(notebook, server):
 def test_a_template_can_extend_it(build):
     build(Template().from_template("code-interpreter-v1").run_cmd("echo 'value = 5' > mine.py"))
     assert Sandbox.create(build.name).run_code("import mine; mine.value").text == "5"
+
+
+@pytest.mark.heavy
+def test_setup_builds_it_with_or_without_a_server(start_server):
+    server = start_server()
+    assert server.stop() == 0
+    assert "Built code-interpreter-v1" in server.cli("setup", "--code-interpreter").stdout
+    server.start()
+    made = server.crucible.get("/metrics").text
+    assert "Built code-interpreter-v1" in server.cli("setup", "--code-interpreter").stdout
+    captures = re.compile(r'keiki_operation_seconds_count{operation="capture"} .*')
+    assert captures.findall(server.crucible.get("/metrics").text) == captures.findall(made)
+    assert Sandbox.create(**server.sdk).files.exists("/var/log/notebook.log")

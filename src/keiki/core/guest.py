@@ -2,14 +2,24 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
 from keiki.core import metrics
-from keiki.core.agent import Agent, AgentError, AgentTimeoutError, Identity, Observer
+from keiki.core.agent import (
+    Agent,
+    AgentError,
+    AgentTimeoutError,
+    Command,
+    Identity,
+    Observer,
+    Output,
+)
 from keiki.engine.interface import Checkpoint, Engine, Machine, Resources, Wiring
 from keiki.engine.volumes import Mount
 from keiki.errors import KeikiError
 
 _READY_SECONDS = 60
+_BOOT_SCRIPT_SECONDS = 20
 
 
 async def start_guest(
@@ -36,6 +46,17 @@ async def start_guest(
             await kill_guest(machine, agent, AgentError("The sandbox did not start"))
             raise
     return machine, agent
+
+
+async def run_boot_script(agent: Agent) -> None:
+    """A guest may have none. One that is slow runs on, and its output is in the sandbox's log."""
+    with suppress(KeikiError, TimeoutError):
+        async with (
+            asyncio.timeout(_BOOT_SCRIPT_SECONDS),
+            await agent.start(Command(["/etc/rc.local"], cwd="/", user="root")) as stream,
+        ):
+            while isinstance(await anext(stream), Output):
+                pass
 
 
 async def kill_guest(machine: Machine, agent: Agent, error: KeikiError) -> None:

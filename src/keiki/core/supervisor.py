@@ -16,7 +16,7 @@ from keiki.core.agent import Agent, AgentError, Identity
 from keiki.core.errors import SandboxNotFoundError, StateError
 from keiki.core.events.event import Kind
 from keiki.core.events.log import EventLog
-from keiki.core.guest import capture_guest, kill_guest, start_guest, stop_guest
+from keiki.core.guest import capture_guest, kill_guest, run_boot_script, start_guest, stop_guest
 from keiki.core.held import Held
 from keiki.core.history import History, Log
 from keiki.core.instance import Instance
@@ -95,7 +95,12 @@ class Supervisor:
     # Starting
 
     async def launch(
-        self, instance: Instance, checkpoint: Checkpoint, env: Mapping[str, str] | None = None
+        self,
+        instance: Instance,
+        checkpoint: Checkpoint,
+        env: Mapping[str, str] | None = None,
+        *,
+        boot_script: bool = True,
     ) -> None:
         """A failure leaves the instance the guest that it had. `env` replaces the sandbox's."""
         sandbox = instance.sandbox
@@ -108,7 +113,7 @@ class Supervisor:
         if env is not None:
             identity = replace(identity, env=replace(sandbox, env=env).guest_env)
         try:
-            machine, _ = instance.guest = await start_guest(
+            machine, agent = instance.guest = await start_guest(
                 self._engine,
                 checkpoint,
                 sandbox.resources,
@@ -129,6 +134,8 @@ class Supervisor:
             self._engine.trees.hold(checkpoint.tree)
         self._admission.started(sandbox)
         self._start_watching(instance, machine, link)
+        if boot_script and not checkpoint.has_memory:
+            await run_boot_script(agent)
 
     def adopt(self, instance: Instance, machine: Machine) -> None:
         """Take back a sandbox that an earlier daemon left running."""

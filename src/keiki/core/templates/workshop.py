@@ -104,7 +104,7 @@ class Workshop:
             with origin.share() as checkpoint:
                 async with instance.lock:
                     instance.require_alive()
-                    await supervisor.launch(instance, checkpoint)
+                    await supervisor.launch(instance, checkpoint, boot_script=False)
             assert instance.guest
             machine, agent = instance.guest
             machine.on_event = lambda event: order.log.say(event, "warn")

@@ -1,5 +1,6 @@
 """What the code interpreter adds to the base root: Python packages, and its notebook server."""
 
+import shlex
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,6 @@ from keiki.images.cache import Cache, fingerprint
 from keiki.images.interpreter.packages import PINS
 
 SITE = "/usr/local/lib/python3.11/dist-packages"
-INSTALL = "python3 -m keiki_notebook.install"
 # Cells run as root, as they do on E2B.
 START = (
     "sudo env -i PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "
@@ -19,6 +19,11 @@ START = (
     ">/dev/null 2>&1"
 )
 READY = "curl -fs http://127.0.0.1:49999/health || { tail /var/log/notebook.log; false; }"
+_BOOT_SCRIPT = f"#!/bin/sh\n{START}\nuntil ({READY}) >/dev/null 2>&1; do sleep 0.1; done\n"
+INSTALL = (
+    f"printf %s {shlex.quote(_BOOT_SCRIPT)} > /etc/rc.local && chmod +x /etc/rc.local && "
+    "python3 -m keiki_notebook.install"
+)
 
 _SERVER = Path(__file__).with_name("keiki_notebook")
 _PACKAGES_RECIPE = (1, debian.STABLE, PINS.split())

@@ -18,6 +18,8 @@ class PythonKernel(IPythonKernel):
         self._hidden: dict[str, str | None] = {}
         # Cells import from the working folder, which ranks just after the standard library.
         sys.path.insert(next(n for n, path in enumerate(sys.path) if "-packages" in path), "")
+        # IPython's own let the cell run on, and end the kernel during a later one.
+        self.shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
         formats.register(self.shell)
         seeds.watch()
         self.shell.events.register("pre_run_cell", self._before)

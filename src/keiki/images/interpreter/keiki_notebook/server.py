@@ -73,7 +73,8 @@ class Execute(Handler):
         else:
             context = await self.contexts.default(body.get("language"))
         if not self._left:
-            self._streaming = asyncio.create_task(self._stream(context, body["code"], env))
+            code = body["code"].removeprefix("\ufeff")  # It may have been read from a file.
+            self._streaming = asyncio.create_task(self._stream(context, code, env))
             with suppress(asyncio.CancelledError, iostream.StreamClosedError):
                 await self._streaming
 
