@@ -95,12 +95,26 @@ def test_a_failed_build_says_why_and_leaves_the_last_good_one(build):
 
 def test_a_dockerfile_and_a_template_built_on_it(build, tmp_path):
     (tmp_path / "app.sh").write_text("echo from $WHERE")
-    dockerfile = "\ufeffFROM e2bdev/base\r\nARG WHERE=docker\r\nWORKDIR /app\r\nCOPY app.sh ./\r\n"
-    (tmp_path / "Dockerfile").write_text(dockerfile + "RUN sh app.sh > out\r\n")
+    tmp_path.chmod(0o700)
+    dockerfile = """\ufeff# syntax=docker/dockerfile:1
+        ARG BASE=e2bdev/base
+        FROM ${BASE}:latest AS only
+        ARG OWNER=1234 FILE=docker.txt
+        env WHERE ${FILE%.*}
+
+        WORKDIR /app
+        COPY --chown=$OWNER:${OWNER} app.sh bin/.
+        COPY . /whole
+        RUN sh bin/app.sh > out && \\
+            # A comment
+            test "$(stat -c %u:%g bin/app.sh)" = 1234:1234
+    """
+    (tmp_path / "Dockerfile").write_text(dockerfile, newline="\r\n")
     build(Template(file_context_path=tmp_path).from_dockerfile(str(tmp_path / "Dockerfile")), "v1")
     build(Template().from_template(f"{build.name}:v1").run_cmd("cat out - > ~/more <<< $WHERE"))
     sandbox = Sandbox.create(build.name)
     assert output(sandbox, "whoami; cat ~/more") == "user\nfrom docker\ndocker"
+    assert output(sandbox, "ls /whole") == "Dockerfile\napp.sh"
 
 
 def test_tags_listing_and_deleting(build):

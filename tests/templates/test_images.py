@@ -3,6 +3,7 @@
 import socket
 import subprocess
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 import pytest
@@ -154,6 +155,20 @@ def test_a_template_from_a_private_image(puller, registry):
     sandbox = Sandbox.create("private", **puller.sdk)
     assert sandbox.commands.run("cat ~/built").stdout == "user /opt/bin:/bin\n"
     assert sandbox.files.read("/asked").startswith("add --no-cache bash sudo git curl")
+
+    assert puller.crucible.get(f"/images/{quote(name, safe='')}").status_code == 200
+    assert Template.delete("private", **puller.sdk)
+    assert puller.crucible.get(f"/images/{quote(name, safe='')}").status_code == 404
+    assert sandbox.commands.run("cat ~/built").stdout.startswith("user")
+
+
+def test_tools_that_failed_to_install_are_tried_again(build, crucible):
+    apk = tar(file("bin/apk", "#!/bin/sh\necho no mirror; exit 1"))
+    imported(crucible, docker_save(busybox(), apk), "offline")
+    for cached in [], [1]:
+        build(Template().from_image("offline").run_cmd("true"))
+        assert ("no mirror" in build.log, build.cached) == (True, cached)
+        assert any("apk could not install bash" in line for line in build.log)
 
 
 @pytest.mark.heavy

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keiki.core.templates import build_log, plan
-from keiki.core.templates.records import Context, Step
+from keiki.core.templates import build_log, plan, variables
+from keiki.core.templates.records import Context, Recipe, Step
 from keiki.errors import InvalidError
 
-ENV = {"A": "one", "E": ""}
+ENV = {"A": "one", "E": "", "V": "v3.12.1-a-b"}
 PIECES = [
     "$A",
     "${A}",
@@ -23,22 +23,41 @@ PIECES = [
     "${U+y}",
     "${E+y}",
     "${E:+y}",
+    *(f"${{V{edit}}}" for edit in ("%.*", "%%.*", "#v", "#*.", "##*.", "%-?", "%z", "#")),
+    *("${V/./_}", "${V//./$A}", "${V//-}", "${U%x}", "${A:?unset}", "${E?unset}"),
     "x",
     "/",
     ":",
 ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from(PIECES), max_size=5).map("".join))
 def test_variables_expand_as_in_a_shell(text):
-    expected = subprocess.check_output(["/bin/sh", "-c", f'printf %s "{text}"'], env=ENV, text=True)
-    assert plan.expand(text, ENV) == expected
+    expected = subprocess.check_output(
+        ["/bin/bash", "-c", f'printf %s "{text}"'], env=ENV, text=True
+    )
+    assert variables.expand(text, ENV) == expected
 
 
 @pytest.mark.parametrize("text", ["$(id)", "`id`", "5$", "${", "$1", "a\\b"])
 def test_anything_else_stays_text(text):
-    assert plan.expand(text, ENV) == text
+    assert variables.expand(text, ENV) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("${E:?give E}", "E: give E"), ("${A%*a*}", "one '\\*' at most"), ("${A/o*/x}", "plain text")],
+)
+def test_what_cannot_be_expanded_says_why(text, cause):
+    with pytest.raises(InvalidError, match=cause):
+        variables.expand(text, ENV)
+
+
+def test_args_above_from_name_the_image():
+    steps = [("USER", "root"), ("ENV", "V", "3.12"), ("ENV", "T", "$V-slim"), ("ENV", "T", "")]
+    recipe = Recipe("python:${T}", steps=tuple(Step(kind, tuple(rest)) for kind, *rest in steps))
+    assert plan.checked_recipe(recipe).from_image == "python:3.12-slim"
 
 
 def test_a_value_cannot_grow_without_bound():

@@ -39,6 +39,7 @@ _INSTALLERS = {
     "microdnf": (2, "microdnf -y install"),
     "yum": (2, "yum -q -y install"),
 }
+_WILDCARD = re.compile(r"[*?\[]|\{.*,|[+@!]\(")
 _KEEP_PATH = "keiki_path=$PATH # See /etc/profile.d/00-keiki-path.sh\n"
 _RESTORE_PATH = """\
 # Commands start in a login shell, and /etc/profile would replace the template's PATH.
@@ -47,12 +48,25 @@ unset keiki_path
 """
 
 
+def install_tools() -> None:
+    """Fails only if the image has a package manager, and that does."""
+    if not (tools := [tool for tool in _TOOLS if not shutil.which(tool)]):
+        return
+    if not (installer := next(filter(shutil.which, _INSTALLERS), None)):
+        print(f"The image lacks {', '.join(tools)}, and has no package manager")
+        return
+    _make_tmp()
+    family, command = _INSTALLERS[installer]
+    print(f"Installing {', '.join(tools)}", flush=True)
+    packages = " ".join(_TOOLS[tool][family] for tool in tools)
+    environment = {"PATH": os.environ["PATH"], "DEBIAN_FRONTEND": "noninteractive"}
+    if subprocess.call(f"{command} {packages}", shell=True, env=environment):
+        sys.exit(f"{installer} could not install {', '.join(tools)}")
+
+
 def provision(user: str) -> None:
-    """Give an image what E2B's SDKs count on."""
-    if not os.path.isdir("/tmp"):
-        os.mkdir("/tmp")
-        os.chmod("/tmp", 0o1777)
-    _install([tool for tool in _TOOLS if not shutil.which(tool)])
+    """Give an image the account and the shell that E2B's SDKs count on."""
+    _make_tmp()
     if not os.path.exists("/bin/bash") and (shell := shutil.which("bash") or shutil.which("sh")):
         _write("/bin/bash", f'#!{shell}\nexec {shell} "$@"\n', 0o755)
     if (profile := Path("/etc/profile")).is_file():
@@ -84,14 +98,16 @@ def copy(source: str, destination: str, workdir: str, user: str, owner: str, mod
     """Unpack the tar on stdin, whose names start at the client's build context, as COPY does."""
     account = Account(owner or user)
     destination = os.path.join(workdir or Account(user).home, destination)
-    fixed = tuple(takewhile(lambda part: not re.search(r"[*?\[]", part), _parts(source)))
+    fixed = tuple(takewhile(lambda part: not _WILDCARD.search(part), _parts(source)))
 
     def target_of(name: str, is_folder: bool) -> str:
         parts = _parts(name)
         if ".." in parts or parts[: len(fixed)] != fixed:
             raise Refusal("invalid", f"The upload holds '{name}', which is outside '{source}'")
         below = parts[len(fixed) :]
-        if not (below or is_folder) and (destination.endswith("/") or os.path.isdir(destination)):
+        if not (below or is_folder) and (
+            destination.endswith(("/", "/.")) or os.path.isdir(destination)
+        ):
             below = parts[-1:]
         return os.path.normpath(os.path.join(destination, *below))
 
@@ -101,6 +117,8 @@ def copy(source: str, destination: str, workdir: str, user: str, owner: str, mod
     with tarfile.open(fileobj=stream, mode="r|*") as archive:
         for member in archive:
             path = target_of(member.name, member.isdir())
+            if member.isdir() and _parts(member.name) == fixed and not mode:
+                make_folders(path, account)  # Only the contents are copied, not the folder's mode.
             if member.isdir() and os.path.isdir(path):
                 continue
             make_folders(os.path.dirname(path), account)
@@ -128,16 +146,10 @@ def _parts(path: str) -> tuple[str, ...]:
     return tuple(part for part in os.path.normpath(path).split("/") if part not in ("", "."))
 
 
-def _install(tools: list[str]) -> None:
-    installer = next(filter(shutil.which, _INSTALLERS), None)
-    if tools and installer:
-        family, command = _INSTALLERS[installer]
-        print(f"Installing {', '.join(tools)}", flush=True)
-        packages = " ".join(_TOOLS[tool][family] for tool in tools)
-        environment = {"PATH": os.environ["PATH"], "DEBIAN_FRONTEND": "noninteractive"}
-        subprocess.run(f"{command} {packages}", shell=True, env=environment, check=False)
-    if missing := [tool for tool in tools if not shutil.which(tool)]:
-        print(f"The image lacks {', '.join(missing)}, which could not be installed")
+def _make_tmp() -> None:
+    if not os.path.isdir("/tmp"):
+        os.mkdir("/tmp")
+        os.chmod("/tmp", 0o1777)
 
 
 def _add_account(name: str) -> None:

@@ -10,7 +10,7 @@ from keiki.core.snapshots import Stored
 from keiki.core.templates import plan
 from keiki.core.templates.records import Build, Context, Image, Recipe, Stage, Start
 from keiki.core.templates.shelf import Shelf
-from keiki.core.templates.workshop import Order, Workshop
+from keiki.core.templates.workshop import Order, StepError, Workshop
 from keiki.guest.identity import DEFAULT_PATH
 
 FindUpload = Callable[[str], Awaitable[Path]]
@@ -40,9 +40,16 @@ class Builder:
     async def from_image(self, image: Image) -> Stage:
         self._build.layers.append(root := image.layers[0])
         env = image.config.env
-        action = plan.built_in("provision", DEFAULT_USER, path=env.get("PATH", DEFAULT_PATH))
-        title = "Adding the default user and the tools that the SDKs run"
-        return Stage(await self._apply(title, root, action, None), Context(DEFAULT_USER, None, env))
+        path = env.get("PATH", DEFAULT_PATH)
+        try:
+            action = plan.built_in("install_tools", path=path)
+            root = await self._apply("Adding the tools that the SDKs run", root, action, None)
+        except StepError:
+            # Hosts with no route to a mirror must build too. A failure leaves nothing in the cache.
+            self._order.log.say("Going on without them. The next build tries again", "warn")
+        action = plan.built_in("provision", DEFAULT_USER, path=path)
+        files = await self._apply("Adding the default user", root, action, None)
+        return Stage(files, Context(DEFAULT_USER, None, env))
 
     async def from_snapshot(self, stored: Stored) -> Stage:
         with stored.held.share() as checkpoint:

@@ -2,11 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from keiki.core import limits
 from keiki.core.templates.records import Context, Recipe, Step
+from keiki.core.templates.variables import expand
 from keiki.errors import InvalidError
 from keiki.guest.identity import DEFAULT_PATH
 from keiki.images.oci import Reference
@@ -17,10 +18,6 @@ MAX_STEPS = 200
 _ARGUMENT_COUNTS = {"COPY": (2, 4), "RUN": (1, 2), "WORKDIR": (1, 1), "USER": (1, 2)}
 _SYNONYMS = {"ADD": "COPY", "ARG": "ENV"}
 _FILES_HASH = re.compile(r"[A-Za-z0-9_-]{1,128}")
-_NAME = "[A-Za-z_][A-Za-z0-9_]*"
-_VARIABLE = re.compile(
-    rf"\$(?:({_NAME})|\{{({_NAME})(?:(:?[-+])((?:\$\{{{_NAME}\}}|[^{{}}])*))?\}})"
-)
 
 
 @dataclass(frozen=True)
@@ -51,8 +48,6 @@ def checked_recipe(recipe: Recipe) -> Recipe:
     """The recipe in canonical form."""
     if bool(recipe.from_image) == bool(recipe.from_template):
         raise InvalidError("A build starts from either an image or a template")
-    if recipe.from_image:
-        Reference.parse(recipe.from_image)
     limits.check_range("the number of steps", len(recipe.steps), 0, MAX_STEPS)
     steps = []
     for number, step in enumerate(recipe.steps, 1):
@@ -60,7 +55,21 @@ def checked_recipe(recipe: Recipe) -> Recipe:
             steps.append(_checked_step(step))
         except InvalidError as error:
             raise InvalidError(f"Step {number}: {error.message}") from None
-    return replace(recipe, steps=tuple(steps))
+    image = recipe.from_image and _image_name(recipe.from_image, steps)
+    return replace(recipe, from_image=image, steps=tuple(steps))
+
+
+def _image_name(text: str, steps: list[Step]) -> str:
+    """Clients leave `FROM python:$V` as it is, and send the ARGs above it as the first ENVs."""
+    if "$" in text:
+        context = Context("root")
+        for step in takewhile(lambda step: step.kind not in ("RUN", "COPY"), steps):
+            if step.kind == "ENV":  # An ARG that is declared again comes with an empty value.
+                env = resolve(step, context)[1].env
+                context = replace(context, env={**env, **context.env})
+        text = expand(text, context.env)
+    Reference.parse(text)
+    return text
 
 
 def _checked_step(step: Step) -> Step:
@@ -89,33 +98,17 @@ def _checked_step(step: Step) -> Step:
     return replace(step, kind=kind, arguments=arguments)
 
 
-def expand(text: str, env: Mapping[str, str]) -> str:
-    """Replace `$NAME`, `${NAME}`, `${NAME:-word}` and `${NAME:+word}`, as a shell does."""
-    size = len(text)
-
-    def value_of(match: re.Match[str]) -> str:
-        nonlocal size
-        value, operator = env.get(match[1] or match[2]), match[3]
-        is_set = bool(value) if operator and operator.startswith(":") else value is not None
-        if operator and is_set == operator.endswith("+"):
-            value = expand(match[4], env)
-        if (size := size + len(value or "")) > limits.MAX_ENV_BYTES:
-            raise InvalidError(f"A value grows past {limits.MAX_ENV_BYTES} bytes when expanded")
-        return value or ""
-
-    return _VARIABLE.sub(value_of, text)
-
-
 def resolve(step: Step, context: Context) -> tuple[Action | None, Context]:
     """What a checked step does, and the context after it."""
     first, *rest = step.arguments
-    home = "/root" if context.user == "root" else f"/home/{context.user}"
+    account = context.user.partition(":")[0]
+    home = "/root" if account in ("root", "0") else f"/home/{account}"
     env = {"PATH": DEFAULT_PATH, "HOME": home, **context.env}
     match step.kind:
         case "RUN":
             return shell(first, replace(context, user=rest[0] or context.user)), context
         case "COPY":
-            destination, owner, mode = expand(rest[0], env), *rest[1:]
+            destination, owner, mode = expand(rest[0], env), expand(rest[1], env), rest[2]
             arguments = (first, destination, context.workdir or "", context.user, owner, mode)
             return built_in("copy", *arguments, upload=step.files_hash), context
         case "WORKDIR":
