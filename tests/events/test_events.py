@@ -1,3 +1,6 @@
+import json
+import os
+import signal
 from contextlib import closing
 
 import pytest
@@ -5,9 +8,11 @@ from e2b import Sandbox
 
 from keiki.store import Database
 from keiki.store.events import TEAM_BYTES, EventTables, append_events
+from tests.core.driver import Host
 from tests.e2b.support import forks_of, refusal
 from tests.harness import wait_until
 from tests.harness.callers import api_of, new_key
+from tests.harness.server import copy_used_folder
 
 
 def events_of(server, sandbox_id, **query):
@@ -75,6 +80,23 @@ def test_an_expiry_gives_its_reason_to_its_own_team_only(server, sandbox):
     with api_of(server, new_key(server, own_team=True)) as stranger:
         assert stranger.get("/events/sandboxes").json() == []
         assert stranger.get(f"/events/sandboxes/{sandbox.sandbox_id}").json() == []
+
+
+async def test_a_sandbox_that_a_restart_does_not_find_is_lost(isolation, images):
+    copy_used_folder(isolation, folder := isolation.new_folder("lost") / "data")
+    await (host := Host(folder, images)).start(on_stop="keep")
+    try:
+        user = host.new_user()
+        sandbox = await user.new(metadata={"job": "7"})
+        await host.stop()
+        os.kill(json.loads(sandbox.trace)["pid"], signal.SIGKILL)
+        await host.start()
+        last, first = await host.core.events.read(host.core.authenticate(user.secret), sandbox.id)
+    finally:
+        await host.stop()
+    assert (first.event_label, last.event_data["kill_reason"]) == ("create", "lost")
+    assert last.event_data["sandbox_metadata"] == {"job": "7"}
+    assert "while the server was down" in last.event_data["cause"]
 
 
 @pytest.mark.parametrize("query", [{"limit": 101}, {"offset": -1}, {"types": "born"}])

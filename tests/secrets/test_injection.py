@@ -198,3 +198,24 @@ def test_rules_can_come_later_and_outlive_the_server(
     events = online.api.get(f"/events/sandboxes/{guest.sandbox_id}").json()
     assert "network_egress" in events[0]["eventData"]
     guest.kill()
+
+
+def test_rollback_and_promote_keep_the_sandboxs_own_rules(online, guest, seen, value):
+    def injected(sandbox):
+        assert curl(sandbox, "https://web.test/api/ok") == "ok"
+        return seen[-1].get("Authorization") == f"Bearer {value}"
+
+    def roll_back(sandbox, snapshot):
+        path = f"/sandboxes/{sandbox.sandbox_id}/rollback"
+        online.api.post(path, json={"snapshotID": snapshot.snapshot_id}).raise_for_status()
+
+    plain = Sandbox.create(**online.sdk)
+    with_rules, without = guest.create_snapshot(), plain.create_snapshot()
+    roll_back(guest, without)
+    roll_back(plain, with_rules)
+    assert (injected(guest), injected(plain)) == (True, False)
+
+    (copy,) = forks_of(guest, 1)
+    online.api.put(f"/sandboxes/{copy.sandbox_id}/network", json={}).raise_for_status()
+    online.api.post(f"/sandboxes/{copy.sandbox_id}/promote").raise_for_status()
+    assert injected(guest)
