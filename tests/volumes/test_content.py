@@ -44,6 +44,7 @@ def test_files_and_folders(volume):
         volume.write_file("/empty", "more")
     volume.write_file("/empty", "more", force=True)
     assert volume.read_file("/empty") == "more"
+    assert not volume.exists("/empty/beneath")
 
     assert volume.make_dir("/x/y", force=True, mode=0o700).mode == 0o700
     with pytest.raises(VolumeException, match="exists"):

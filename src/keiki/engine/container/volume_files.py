@@ -64,8 +64,11 @@ class VolumeFiles:
 
     async def stat(self, path: str) -> Entry:
         def work(root: int, path: str) -> Entry:
-            with resolved(root, path, os.O_PATH | os.O_NOFOLLOW) as fd:
-                return _entry(path, fd, "", os.fstat(fd))
+            try:
+                with resolved(root, path, os.O_PATH | os.O_NOFOLLOW) as fd:
+                    return _entry(path, fd, "", os.fstat(fd))
+            except NotADirectoryError:  # Clients ask whether a path exists this way.
+                raise FileNotFoundError(errno.ENOENT, "") from None
 
         return await self._once(path, work)
 
