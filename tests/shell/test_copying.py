@@ -1,0 +1,71 @@
+import io
+import os
+import random
+import subprocess
+import tarfile
+
+import pytest
+
+from keiki.cli.shell.archives import unpack
+from keiki.errors import InvalidError
+
+
+def test_a_folder_goes_in_and_comes_back(cli, sandbox, tmp_path):
+    source = tmp_path / "-my $project"
+    (source / "deep/empty").mkdir(parents=True)
+    (source / "deep/big").write_bytes(random.Random(1).randbytes(3_000_000))
+    (source / os.fsdecode(b"odd \xff\n")).write_text("odd")
+    (source / "run").touch(0o755)
+    (source / "again").hardlink_to(source / "run")
+    (source / "python").symlink_to("/usr/bin/python3")
+
+    cli("cp", source, f"{sandbox.sandbox_id}:")
+    assert sandbox.commands.run("stat -c '%U %a' ./-my*/run").stdout == "user 755\n"
+    cli("cp", f"{sandbox.sandbox_id}:{source.name}", tmp_path / "back")
+    subprocess.run(["diff", "-r", "--no-dereference", source, tmp_path / "back"], check=True)
+    assert os.access(tmp_path / "back/run", os.X_OK)
+
+
+def test_a_file_keeps_its_bytes_and_can_be_run(cli, sandbox, tmp_path):
+    script = tmp_path / "a b#?.sh"
+    script.write_bytes(b"#!/bin/sh\necho ran # \xff\n")
+    script.chmod(0o755)
+    cli("cp", script, f"{sandbox.sandbox_id}:bin/")
+    assert sandbox.commands.run("bin/a*").stdout == "ran\n"
+    (tmp_path / "out").mkdir()
+    cli("cp", f"{sandbox.sandbox_id}:bin/{script.name}", tmp_path / "out")
+    assert (tmp_path / "out" / script.name).read_bytes() == script.read_bytes()
+
+
+def test_failures_name_their_cause(cli, sandbox, tmp_path):
+    assert "No such file" in cli("cp", tmp_path / "no", f"{sandbox.sandbox_id}:", status=1)
+    assert "nothing" in cli("cp", f"{sandbox.sandbox_id}:nothing", tmp_path, status=1)
+    sandbox.commands.run("mkdir d; sudo install -m 600 /dev/null d/secret")
+    assert "Permission denied" in cli("cp", f"{sandbox.sandbox_id}:d", tmp_path, status=1)
+
+
+FILE, LINK, HARD = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [("../victim", FILE, "")],
+        [("{}/victim", FILE, "")],
+        [("up", LINK, ".."), ("up/victim", FILE, "")],
+        [("up", LINK, "{}"), ("up/victim", LINK, "x")],
+        [("stolen", HARD, "../victim")],
+        [("a", FILE, ""), ("a", LINK, "../victim"), ("stolen", HARD, "a")],
+    ],
+)
+def test_an_archive_cannot_reach_outside_its_folder(tmp_path, members):
+    (tmp_path / "victim").write_text("safe")
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        for name, kind, target in members:
+            member = tarfile.TarInfo(name.format(tmp_path))
+            member.type, member.linkname = kind, target.format(tmp_path)
+            archive.addfile(member)
+    with pytest.raises(InvalidError, match="leads out"):
+        unpack(iter([content.getvalue()]), tmp_path / "into")
+    assert (tmp_path / "victim").read_text() == "safe"
