@@ -80,6 +80,7 @@ def run(
             gc.freeze()  # Full collections need not walk the modules loaded so far.
             with announce(data_dir, address):
                 log.info("E2B's API is at %s", address.e2b_url)
+                log.info("The console is at %s/console/", address.e2b_url)
                 log.info("crucible's API is at %s", address.crucible_url)
                 folder = shlex.quote(str(data_dir))
                 log.info("Ready. For clients' settings, run: keiki env --data-dir %s", folder)

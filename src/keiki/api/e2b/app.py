@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from keiki.api import ingress
+from keiki.api import console, ingress
 from keiki.api.common import make_listener
 from keiki.api.e2b import volume_content
 from keiki.api.e2b.envd import browsers, download, filesystem, process, status, upload
@@ -46,6 +46,7 @@ def make_app(core: Core) -> web.Application:
         filesystem.streams,
     ]
     app = make_listener(core, errors.PLATFORM, tables)
+    console.install(app)
     ingress.install(app)
     if not core.settings.no_auth:
         browsers.allow_any_origin(app)
