@@ -33,6 +33,8 @@ def test_fork_compare_promote_and_roll_back(cli, tmp_path):
     assert cli("rollback", main, before) == ""
     assert parent.files.read("repo/a.txt") == "one\n"
 
+    cli("snapshot", main, "--name", "spare")
+    assert cli("kill", "--snapshots", "spare") not in cli("tree", main)
     gone = json.loads(cli("kill", "--tree", "--snapshots", "--json", main, other))
     assert sorted(gone["sandboxes"]) == sorted([main, other]) and len(gone["snapshots"]) == 1
 

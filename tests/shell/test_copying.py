@@ -40,6 +40,8 @@ def test_a_file_keeps_its_bytes_and_can_be_run(cli, sandbox, tmp_path):
 def test_failures_name_their_cause(cli, sandbox, tmp_path):
     assert "No such file" in cli("cp", tmp_path / "no", f"{sandbox.sandbox_id}:", status=1)
     assert "nothing" in cli("cp", f"{sandbox.sandbox_id}:nothing", tmp_path, status=1)
+    (tmp_path / "hostname").symlink_to("elsewhere")
+    assert "is a link" in cli("cp", f"{sandbox.sandbox_id}:/etc/hostname", tmp_path, status=1)
     sandbox.commands.run("mkdir d; sudo install -m 600 /dev/null d/secret")
     assert "Permission denied" in cli("cp", f"{sandbox.sandbox_id}:d", tmp_path, status=1)
 

@@ -77,7 +77,7 @@ def test_shell_is_a_terminal_that_follows_the_window(sandbox):
         expect(b"30 100")
         resize(40, 120)
         os.write(
-            ours, b"until stty size | grep 120; do sleep .02; done; sh -c 'echo $((6*7))x; cat'\r"
+            ours, b"until stty size | grep 120; do sleep .02; done; echo $((6*7))x > f; cat f -\r"
         )
         expect(b"42x")
         os.write(ours, b"\x03")

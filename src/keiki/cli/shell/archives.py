@@ -71,8 +71,6 @@ def unpack(chunks: Iterator[bytes], folder: Path) -> None:
 
 def write_file(path: Path, chunks: Iterable[bytes], mode: int) -> None:
     """Whole or not at all. A link at `path` is replaced, not followed."""
-    if not path.is_symlink() and path.exists() and not path.is_file():
-        raise InvalidError(f"{path} exists and is not a regular file.")
     draft = path.with_name(f".keiki-{secrets.token_hex(8)}")
     # Never set-user-ID, and the umask has the last word.
     opener = partial(os.open, mode=mode & 0o777 | 0o600)

@@ -126,6 +126,9 @@ def _download(guest: Guest, source: str, target: str, progress: Progress) -> str
     path = Path(target)
     if path.is_dir() or target.endswith(("/", os.sep)):
         path /= _last_name(source)
+        # An earlier download may have left it there.
+        if _last_name(source) and path.is_symlink():
+            raise InvalidError(f"{path} is a link.", hint="To follow it, name it as the target.")
     if _is_folder(entry):
         with guest.start(["tar", "-c", "-f", "-", "-C", entry["path"], "."]) as child:
             chunks = map(progress.count, _stdout(child))
@@ -135,6 +138,9 @@ def _download(guest: Guest, source: str, target: str, progress: Progress) -> str
                 raise KeikiError(f"The sandbox's tar gave a damaged archive: {error}") from None
             for _ in chunks:  # Its exit code comes after the archive's end.
                 pass
+    elif path.exists() and not path.is_file():
+        hint = "For a pipe, use: keiki exec ID cat PATH"
+        raise InvalidError(f"{path} exists and is not a regular file.", hint=hint)
     else:
         progress.total = int(entry["size"])
         query = {"path": source, "username": guest.user}

@@ -97,15 +97,15 @@ def kill(
     *sandboxes: Annotated[str, ANY_NODE, Parameter(help="Their IDs.")],
     tree: Annotated[Flag, Parameter(help="Kill their descendants too.")] = False,
     keep_root: Annotated[Flag, Parameter(help="With --tree, kill only the descendants.")] = False,
-    snapshots: Annotated[Flag, Parameter(help="With --tree, delete snapshots too.")] = False,
+    snapshots: Annotated[Flag, Parameter(help="Delete snapshots too.")] = False,
     as_json: AsJson = False,
     data_dir: DataDir = None,
 ) -> int:
     """Kill sandboxes, and print the IDs of what went."""
     if not sandboxes:
         raise InvalidError("No sandbox is named.", hint="For all: keiki kill $(keiki ls -q)")
-    if (keep_root or snapshots) and not tree:
-        raise InvalidError("--keep-root and --snapshots need --tree.")
+    if keep_root and not tree:
+        raise InvalidError("--keep-root needs --tree.")
     server = find(data_dir)
     query = {"keepRoot": keep_root, "snapshots": snapshots}
     gone: dict[str, dict[str, None]] = {"sandboxes": {}, "snapshots": {}}
@@ -115,16 +115,28 @@ def kill(
             if any(name in ids for ids in gone.values()):
                 continue
             try:
-                path = route("/lineage/{}" if tree else "/sandboxes/{}", name)
-                went = server.call("DELETE", path, query=query if tree else None)
+                if tree:
+                    went = server.call("DELETE", route("/lineage/{}", name), query=query)
+                else:
+                    went = _kill_one(server, name, snapshots)
             except (RefusedError, InvalidError) as error:
                 failures.append(f"{name}: {error.message}")
                 continue
-            for kind, ids in (went or {"sandboxes": [name]}).items():
+            for kind, ids in went.items():
                 gone[kind].update(dict.fromkeys(ids))
     lines = "\n".join([*gone["sandboxes"], *gone["snapshots"]])
     text.print_result({kind: list(ids) for kind, ids in gone.items()}, lines, as_json)
     return text.print_failures(failures)
+
+
+def _kill_one(server: Server, name: str, snapshots: bool) -> dict[str, list[str]]:
+    if snapshots:
+        node, *_ = server.call("GET", route("/lineage/{}", name), query={"disk": False})
+        if node["kind"] == "snapshot":
+            server.call("DELETE", route("/templates/{}", node["id"]))
+            return {"snapshots": [node["id"]]}
+    server.call("DELETE", route("/sandboxes/{}", name))
+    return {"sandboxes": [name]}
 
 
 def logs(

@@ -114,8 +114,9 @@ export class Tree {
 
   #draw() {
     const view = $("tree");
-    const first = Math.max(0, Math.floor(view.scrollTop / ROW_PIXELS) - SPARE_ROWS);
     const count = Math.ceil(view.clientHeight / ROW_PIXELS) + 2 * SPARE_ROWS;
+    // The list may just have shrunk to less than what was scrolled past.
+    const first = Math.max(0, Math.min(Math.floor(view.scrollTop / ROW_PIXELS) - SPARE_ROWS, this.#rows.length - count));
     const rows = this.#rows.slice(first, first + count);
     this.#elements = new Map(rows.map((row) => [row.node.id, this.#element(row)]));
     $("rows").style.paddingTop = `${first * ROW_PIXELS}px`;
