@@ -6,8 +6,8 @@ import tarfile
 
 import pytest
 
-from keiki.cli.shell.archives import unpack
-from keiki.errors import InvalidError
+from keiki.cli.shell.archives import pack, unpack
+from keiki.errors import InvalidError, KeikiError
 
 
 def test_a_folder_goes_in_and_comes_back(cli, sandbox, tmp_path):
@@ -44,6 +44,17 @@ def test_failures_name_their_cause(cli, sandbox, tmp_path):
     assert "is a link" in cli("cp", f"{sandbox.sandbox_id}:/etc/hostname", tmp_path, status=1)
     sandbox.commands.run("mkdir d; sudo install -m 600 /dev/null d/secret")
     assert "Permission denied" in cli("cp", f"{sandbox.sandbox_id}:d", tmp_path, status=1)
+    (tmp_path / "big").write_bytes(bytes(30_000_000))
+    assert "Permission denied" in cli("cp", tmp_path, f"{sandbox.sandbox_id}:/root", status=1)
+
+
+def test_a_file_that_shrinks_is_not_padded(tmp_path):
+    (tmp_path / "log").write_bytes(bytes(3_000_000))
+    chunks = pack(tmp_path)
+    next(chunks)
+    (tmp_path / "log").write_bytes(b"")
+    with pytest.raises(KeikiError, match="log shrank"):
+        list(chunks)
 
 
 FILE, LINK, HARD = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE

@@ -4,26 +4,13 @@ import io
 import os
 import secrets
 import tarfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from keiki.errors import InvalidError
+from keiki.errors import InvalidError, KeikiError
 
 _CHUNK_BYTES = 1 << 20
-
-
-class _Writer(io.RawIOBase):
-    def __init__(self, send: Callable[[bytes], None]) -> None:
-        self._send = send
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._send(bytes(data))
-        return len(data)
 
 
 class _Reader(io.RawIOBase):
@@ -35,11 +22,35 @@ class _Reader(io.RawIOBase):
         return next(self._chunks, b"")
 
 
-def pack(folder: Path, send: Callable[[bytes], None]) -> None:
-    writer = io.BufferedWriter(_Writer(send), _CHUNK_BYTES)
-    with writer, tarfile.open(fileobj=writer, mode="w|", format=tarfile.GNU_FORMAT) as archive:
-        for child in sorted(folder.iterdir()):
-            archive.add(child, child.name)
+def pack(folder: Path) -> Iterator[bytes]:
+    pending = bytearray()
+    for piece in _pieces(folder):
+        pending += piece
+        if len(pending) >= _CHUNK_BYTES:
+            yield bytes(pending)
+            pending.clear()
+    yield bytes(pending) + bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _pieces(folder: Path) -> Iterator[bytes]:
+    """tarfile only describes the members: it cannot be asked for its output piece by piece."""
+    describe = tarfile.TarFile(fileobj=io.BytesIO(), mode="w").gettarinfo
+    waiting = sorted(os.listdir(folder), reverse=True)
+    while waiting:
+        path = os.path.join(folder, name := waiting.pop())
+        if not (member := describe(path, name)):  # A socket
+            continue
+        yield member.tobuf(tarfile.GNU_FORMAT)
+        if member.isdir():
+            waiting += (f"{name}/{child}" for child in sorted(os.listdir(path), reverse=True))
+        elif member.isfile():
+            with open(path, "rb") as file:
+                for start in range(0, member.size, _CHUNK_BYTES):
+                    wanted = min(member.size - start, _CHUNK_BYTES)
+                    if len(content := file.read(wanted)) < wanted:
+                        raise KeikiError(f"{path} shrank while it was being copied.")
+                    yield content
+            yield bytes(-member.size % tarfile.BLOCKSIZE)
 
 
 def unpack(chunks: Iterator[bytes], folder: Path) -> None:

@@ -103,7 +103,7 @@ def _upload_folder(guest: Guest, source: Path, target: str, progress: Progress) 
 
         def feed() -> None:
             try:
-                archives.pack(source, lambda chunk: child.write(progress.count(chunk)))
+                child.write_all(map(progress.count, archives.pack(source)))
                 child.close_stdin()
             except RefusedError:
                 pass  # tar has ended, and its exit code says whether it was done.

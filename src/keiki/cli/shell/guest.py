@@ -4,7 +4,7 @@ import json
 import struct
 import time
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from keiki.errors import KeikiError
 
 _FRAME = struct.Struct(">BI")
 _END_OF_STREAM = 2
+_FRAMED = "application/connect+json"
 _LEASE_SECONDS = 300
 _RENEW_SECONDS = 60
 # The API names a signal only by Linux's description of it.
@@ -65,10 +66,9 @@ class Guest:
         pty = terminal and _pty(*terminal)
         message = json.dumps({"process": config, "stdin": stdin, "pty": pty}).encode()
         envd = self.envd.with_headers({"Connect-Timeout-Ms": str((timeout or 0) * 1000)})
-        content = _FRAME.pack(0, len(message)) + message
-        path, media_type = "/process.Process/Start", "application/connect+json"
-        with envd.open("POST", path, content, content_type=media_type) as reply:
-            process = Process(self, _events(envd.chunks(reply)))
+        path = "/process.Process/Start"
+        with envd.open("POST", path, _frame(message), content_type=_FRAMED) as reply:
+            process = Process(self, (each["event"] for each in _messages(envd.chunks(reply))))
             try:
                 yield process
             finally:
@@ -98,6 +98,19 @@ class Process:
         self._call("SendInput", input={"stdin": b64encode(data).decode()})
         self._guest.keep_alive()
 
+    def write_all(self, chunks: Iterable[bytes]) -> None:
+        """In one request, so that the server passes a chunk on while the next is made."""
+
+        def frames() -> Iterator[bytes]:
+            yield _frame(b'{"start":{"process":{"pid":%d}}}' % self._pid)
+            for chunk in chunks:
+                yield _frame(b'{"data":{"input":{"stdin":"%b"}}}' % b64encode(chunk))
+                self._guest.keep_alive()
+
+        envd, path = self._guest.envd, "/process.Process/StreamInput"
+        with envd.open("POST", path, frames(), content_type=_FRAMED) as reply:
+            list(_messages(envd.chunks(reply)))
+
     def close_stdin(self) -> None:
         self._call("CloseStdin")
 
@@ -123,7 +136,11 @@ def _pty(columns: int, rows: int) -> dict[str, object]:
     return {"size": {"cols": columns, "rows": rows}}
 
 
-def _events(chunks: Iterator[bytes]) -> Iterator[Any]:
+def _frame(message: bytes) -> bytes:
+    return _FRAME.pack(0, len(message)) + message
+
+
+def _messages(chunks: Iterator[bytes]) -> Iterator[Any]:
     pending = bytearray()
     for chunk in chunks:
         pending += chunk
@@ -134,6 +151,6 @@ def _events(chunks: Iterator[bytes]) -> Iterator[Any]:
             message = json.loads(pending[_FRAME.size : end])
             del pending[:end]
             if flags != _END_OF_STREAM:
-                yield message["event"]
+                yield message
             elif failure := message.get("error"):
                 raise RefusedError(failure["code"], failure["message"])
