@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 
 from e2b import Sandbox
@@ -61,3 +62,18 @@ def test_logs_follow_to_the_end(sandbox):
         rest = follower.stdout.read()
     assert rest.count("late\n") == 1 and "early" not in rest and "ended: " in rest
     assert follower.returncode == 0
+
+
+def test_logs_say_when_a_burst_outran_them(sandbox):
+    argv = [*KEIKI, "logs", "-f", sandbox.sandbox_id]
+    sandbox.commands.run("true")
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as follower:
+        follower.stdout.readline()
+        follower.send_signal(signal.SIGSTOP)
+        try:
+            sandbox.commands.run("seq 500000")
+            sandbox.kill()
+        finally:
+            follower.send_signal(signal.SIGCONT)
+        output, complaint = follower.communicate(timeout=60)
+    assert b"\n500000\n" in output and complaint.count(b"is missing") == 1

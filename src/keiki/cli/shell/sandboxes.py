@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any
 from urllib.parse import quote, urlencode
@@ -28,6 +29,7 @@ from keiki.cli.shell.server import RefusedError, Server, find, route
 from keiki.errors import InvalidError
 
 _POLL_SECONDS = 0.25
+_BUSY_POLL_SECONDS = 0.02
 
 
 def create(
@@ -149,15 +151,15 @@ def logs(
 ) -> None:
     """Print a sandbox's recent events and output, even after it has ended."""
     server, path = find(data_dir), route("/v2/sandboxes/{}/logs", sandbox)
-    last, mid_line = None, False
-    while True:
-        for entry in _entries_after(server, path, last):
-            last, message = datetime.fromisoformat(entry["timestamp"]), entry["message"]
-            is_event = entry["fields"]["stream"] == "event"
+    mid_line = False
+    for entries in _log_pages(server, path):
+        for entry in entries:
+            message, is_event = entry["message"], entry["fields"]["stream"] == "event"
             if as_json:
                 print(json.dumps(entry))
             elif is_event:
-                print("\n" * mid_line + f"[{last.astimezone():%H:%M:%S}] {text.printable(message)}")
+                clock = f"{_time(entry).astimezone():%H:%M:%S}"
+                print("\n" * mid_line + f"[{clock}] {text.printable(message)}")
             else:
                 print(text.printable_lines(message), end="")
             mid_line = not (is_event or message.endswith("\n"))
@@ -165,11 +167,24 @@ def logs(
         sys.stdout.flush()
         if not follow:
             return
-        time.sleep(_POLL_SECONDS)
 
 
-def _entries_after(server: Server, path: str, last: datetime | None) -> list[Any]:
-    if last is None:
-        return list(reversed(server.call("GET", path, query={"direction": "backward"})["logs"]))
-    entries = server.call("GET", path, query={"cursor": int(last.timestamp() * 1000)})["logs"]
-    return [entry for entry in entries if datetime.fromisoformat(entry["timestamp"]) > last]
+def _log_pages(server: Server, path: str) -> Iterator[list[Any]]:
+    """The newest entries, and then without end those that follow them."""
+    page = server.call("GET", path, query={"direction": "backward"})["logs"][::-1]
+    yield page
+    while True:
+        # A cursor is in whole milliseconds, so each page begins with some of the last one.
+        cursor = int(_time(page[-1]).timestamp() * 1000) - 1 if page else 0
+        last = page[-1]["timestamp"] if page else None
+        fresh = page = server.call("GET", path, query={"cursor": cursor})["logs"]
+        if last in (times := [entry["timestamp"] for entry in page]):
+            fresh = page[times.index(last) + 1 :]
+        elif last:
+            print("keiki: Some output is missing: it outran the log.", file=sys.stderr)
+        yield fresh
+        time.sleep(_BUSY_POLL_SECONDS if fresh else _POLL_SECONDS)
+
+
+def _time(entry: Any) -> datetime:
+    return datetime.fromisoformat(entry["timestamp"])
