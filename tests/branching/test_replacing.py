@@ -239,3 +239,16 @@ def test_a_crash_leaves_both_changes_or_neither(start_server, rounds):
         parent.rollback(snapshot)
     assert recall(parent) == over_http(server, parent) == "unharmed"
     parent.kill()
+
+
+def test_a_fork_with_a_lock_on_a_volume_is_promoted_once_paused(server):
+    volume = Volume.create("promoted-lock")
+    with Sandbox.create(volume_mounts={"/data": volume}) as parent:
+        copy = fork(parent)
+        run(copy, "exec 3>/data/f; flock 3; setsid -f sleep 600 &>/dev/null")
+        with pytest.raises(SandboxException, match=r"409.*'/data/f' is locked.*Pause it"):
+            copy.promote()
+        copy.pause()
+        copy.promote()
+        assert run(parent, "flock -n /data/f true || echo held") == "held"
+    Volume.destroy(volume.volume_id)

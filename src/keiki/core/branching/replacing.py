@@ -69,7 +69,7 @@ class Replacer:
             raise ConflictError(f"Sandbox '{sandbox_id}' is not a fork, so it has no parent")
         parent = self._supervisor.instances.get(parent_id)
         if not parent or parent.gone:
-            raise _orphaned(fork)
+            raise _orphaned(sandbox_id, parent_id)
         sandbox = parent.sandbox
         _require_fit(sandbox, fork.sandbox.root_template, fork.sandbox.resources, "fork")
         caller.require_sandbox(sandbox.root_template, sandbox.resources, sandbox.network)
@@ -78,7 +78,7 @@ class Replacer:
         except KeikiError:
             fork.require_alive()
             if parent.gone:
-                raise _orphaned(fork) from None
+                raise _orphaned(sandbox_id, parent_id) from None
             raise
         return sandbox
 
@@ -101,7 +101,18 @@ class Replacer:
                 if parent.saved:
                     await held.checkpoint.store()
                 env = fork.sandbox.env
-                await self._replace(parent, held, env, "was replaced by a fork", hand_over)
+                try:
+                    await self._replace(parent, held, env, "was replaced by a fork", hand_over)
+                except ConflictError as error:
+                    # The fork's own processes stay until the end, and with them their locks.
+                    ties = [hold for hold in held.checkpoint.holds if not hold.shareable]
+                    if not (ties and fork.guest):
+                        raise
+                    uses = ", ".join(f"{hold.path!r} is {hold.use}" for hold in ties[:3])
+                    raise ConflictError(
+                        f"Sandbox '{fork_id}' cannot hand over a volume while it runs: {uses}",
+                        hint="Pause it, and then promote it.",
+                    ) from error
         assert fork.transition
         await asyncio.wait([fork.transition])
 
@@ -168,9 +179,8 @@ async def _alone(instance: Instance) -> AsyncIterator[None]:
         yield
 
 
-def _orphaned(fork: Instance) -> ConflictError:
-    sandbox = fork.sandbox
-    return ConflictError(f"The parent of sandbox '{sandbox.id}', '{sandbox.parent_id}', has ended")
+def _orphaned(fork_id: str, parent_id: str) -> ConflictError:
+    return ConflictError(f"The parent of sandbox '{fork_id}', '{parent_id}', has ended")
 
 
 def _require_fit(sandbox: Sandbox, template: str, size: Resources, what: str) -> None:
