@@ -47,6 +47,11 @@ def test_a_signal_or_a_closed_pipe_ends_the_command(sandbox):
         client.stdout.readline()
         client.terminate()
         assert client.wait() == 128 + signal.SIGTERM
+    interruptible = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with start(sandbox, "sh", "-c", "echo ready; exec sleep 600", **interruptible) as client:
+        client.stdout.readline()
+        client.send_signal(signal.SIGINT)
+        assert client.wait() == 128 + signal.SIGINT
     with start(sandbox, "yes", stderr=subprocess.PIPE) as client:
         client.stdout.readline()
         client.stdout.close()

@@ -98,12 +98,19 @@ def _relay(child: Process, kept: dict[str, bytearray] | None) -> int:
 
 
 def _forward_signals(child: Process) -> None:
-    """The first asks it to end, and the next kills it. The API has no SIGINT."""
-    names = iter(["SIGTERM"])
+    """The first is passed on, SIGHUP as SIGTERM, and the next kills it."""
+    asked = False
+
+    def forward(number: int, _: object) -> None:
+        nonlocal asked
+        polite = "SIGINT" if number == signal.SIGINT else "SIGTERM"
+        name, asked = "SIGKILL" if asked else polite, True
+        child.signal(name)
+
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: child.signal(next(names, "SIGKILL")))
+            signal.signal(number, forward)
 
 
 def _forward_input(child: Process, *, close: bool) -> None:

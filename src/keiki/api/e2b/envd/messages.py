@@ -85,7 +85,7 @@ class StreamInputRequest(Message):
 
 
 class SendSignalRequest(ProcessRequest):
-    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", 9, 15]
+    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", "SIGNAL_SIGINT", 9, 15]
 
 
 class ProcessInfo(Message):

@@ -144,8 +144,9 @@ async def close_stdin(visit: Visit, body: messages.ProcessRequest) -> Empty:
 
 @rpc.unary(calls, f"{_SERVICE}/SendSignal")
 async def send_signal(visit: Visit, body: messages.SendSignalRequest) -> Empty:
-    """Signal a command and its process group."""
-    number = signal.SIGKILL if body.signal in ("SIGNAL_SIGKILL", 9) else signal.SIGTERM
+    """Signal a command and its process group. SIGINT is Keiki's addition."""
+    given = body.signal
+    number = given if isinstance(given, int) else signal.Signals[given.removeprefix("SIGNAL_")]
     await visit.agent.signal(body.process.key, int(number))
     return Empty()
 
