@@ -8,6 +8,8 @@ from e2b import NotFoundException, SandboxException
 
 from keiki import Sandbox
 from tests.branching.support import fork, kinds, run
+from tests.durability.support import pool
+from tests.harness import wait_until
 
 SETUP = """
 mkdir -p repo/{old,moved/deep,again} && cd repo
@@ -91,6 +93,34 @@ def test_the_fork_point_outlives_flattening(sandbox):
         assert kinds(copy.diff()) == {f"/home/user/{path}": kind for path, kind in expected.items()}
     copy.pause()
     assert len(copy.connect().diff()) == len(expected)
+
+
+@pytest.mark.parametrize("beneath", [1, 11])
+def test_flattening_keeps_a_large_layer_that_both_sides_have_apart(server, sandbox, beneath):
+    """A diff reads the layers that its sides do not share."""
+
+    def add_layers(sandbox, count):
+        for number in range(count):
+            sandbox.files.write(f"{sandbox.sandbox_id}/{number}", "")
+            sandbox.diff()
+
+    def layers_with(*paths):
+        tops = (pool(server) / "l").glob("*/f/home/user")
+        return [top for top in tops if all((top / path).exists() for path in paths)]
+
+    add_layers(sandbox, beneath)
+    large = f"large{beneath}"
+    run(sandbox, f"mkdir {large}; touch {large}/{{1..1000}}")
+    copy = fork(sandbox)
+    add_layers(copy, 24)
+    first, second = (f"{copy.sandbox_id}/{number}" for number in (0, 1))
+    wait_until(lambda: layers_with(first, second), "the copy's layers to be merged")
+    assert layers_with(large) and not layers_with(large, first)
+    assert len(copy.diff()) == 24
+    assert run(fork(copy), f"ls {large} | wc -l; ls {sandbox.sandbox_id} | wc -l").split() == [
+        "1000",
+        str(beneath),
+    ]
 
 
 NAMES = ["a", "b", "c d", 'q"\\', "new\nline", "é", "-x", "tab\t", "end "]

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,8 +25,8 @@ Stack = tuple[str, ...]
 """Topmost first, down to an imported root. Stacks with the same top show the same files."""
 
 _FLATTEN_AT = 16
-# A layer is left out of a merge while it has this many times the files of all those above it, so
-# that a large one is not copied again for every few small ones.
+# A layer is not merged with those above it while it has this many times their files. So a large one
+# is not copied again for every few small ones, and a diff of the small ones need not read it.
 _HEAVIER = 4
 _ALWAYS_MERGED_FILES = 256
 _SUPERSEDED = "superseded"
@@ -130,28 +130,25 @@ class Layers:
                 # Otherwise all its users have gone, or another has flattened it meanwhile.
                 if self._users[stack[0]] > 1 and self.shortest(stack) == stack:
                     with metrics.PHASE_SECONDS.labels("flatten").time():
-                        shorter = await in_thread(self._merge, stack, merged)
+                        top, shorter = await in_thread(self._merge, stack, merged)
                     self.hold(shorter)
-                    self._shorter[stack[0]] = shorter
+                    self._shorter[top] = shorter
         except (OSError, KeikiError) as error:
             _log.warning("%d layers were not flattened: %s", len(stack), error)
         finally:
             del self._flattening[stack[0]]
             self.drop((merged, *stack))
 
-    def _merge(self, stack: Stack, merged: str) -> Stack:
+    def _merge(self, stack: Stack, merged: str) -> tuple[str, Stack]:
+        """The topmost layer that was merged, and the stack that stands for it."""
         self._pool.require_room()
-        counts = [self._count_files(layer) for layer in stack[:-1]]
-        while len(counts) > 2 and counts[-1] > max(
-            _HEAVIER * sum(counts[:-1]), _ALWAYS_MERGED_FILES
-        ):
-            counts.pop()
-        above, beneath = stack[: len(counts)], stack[len(counts) :]
+        part = _longest_part([self._count_files(layer) for layer in stack[:-1]])
+        above, beneath = stack[part.start : part.stop], stack[part.stop :]
         self.files(merged).mkdir(parents=True)
         flatten.merge([*map(self.files, above)], [*map(self.files, beneath)], self.files(merged))
         for layer in above:
             (self.folder(layer) / _SUPERSEDED).touch()
-        return (merged, *beneath)
+        return above[0], (merged, *beneath)
 
     def _count_files(self, layer: str) -> int:
         if layer not in self._file_counts:
@@ -166,3 +163,14 @@ class Layers:
             self.pins.retire(self.folder(layer), self.files(layer))
         else:
             self._pool.discard(self.folder(layer))
+
+
+def _longest_part(counts: Sequence[int]) -> range:
+    """Each heavy layer begins a part. `counts` are the layers' files, topmost first."""
+    starts, files = [0], 0
+    for depth, count in enumerate(counts):
+        if depth and count > max(_HEAVIER * files, _ALWAYS_MERGED_FILES):
+            starts.append(depth)
+            files = 0
+        files += count
+    return max(map(range, starts, [*starts[1:], len(counts)]), key=len)
