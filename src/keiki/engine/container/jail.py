@@ -48,7 +48,11 @@ class Jail:
         self._pool = pool
         spec = importlib.util.find_spec("keiki.engine.container.libzygote")
         if spec is None or spec.origin is None:
-            raise HostError("The zygote library is not built", hint="Reinstall with a C compiler.")
+            raise HostError(
+                "Keiki was installed without a C compiler, so it lacks the server's zygote library",
+                hint="Install gcc and libc6-dev. Then install Keiki again, with pip's "
+                "--force-reinstall and --no-cache-dir.",
+            )
         library = Path(spec.origin).read_bytes()
         with linux.opened("/proc/thread-self/ns/mnt", 0) as home, linux.entered(home, CLONE_NEWNS):
             linux.unshare(CLONE_NEWNS)
