@@ -20,6 +20,7 @@ def calls(sandbox, snapshot):
         "kill": {"sandbox_id": sandbox.id},
         "set_timeout": {"sandbox_id": sandbox.id, "timeout": 0},
         "set_paused_retention": {"sandbox_id": sandbox.id, "seconds": 0},
+        "set_network": {"sandbox_id": sandbox.id, "network": Network()},
         "pause": {"sandbox_id": sandbox.id},
         "resume": {"sandbox_id": sandbox.id},
         "connect": {"sandbox_id": sandbox.id, "timeout": 1},

@@ -73,13 +73,14 @@ class Log:
         for row in rows:
             if len(records) == limit and not newest_first:
                 break
-            position = row["position"]
+            # A tail may begin inside a record, and one record can be many times its size.
+            data, position = row["data"][position - row["position"] :], row["position"]
             if (
                 source in (None, row["source"])
                 and (start is None or row["time"] >= start)
                 and (end is None or row["time"] <= end)
             ):
-                text = decoders[row["source"], row["stream"]].decode(row["data"])
+                text = decoders[row["source"], row["stream"]].decode(data)
                 records.append(LogRecord(row["time"], row["source"], row["stream"], text))
         return LogPage(records[::-1][:limit] if newest_first else records, position)
 
