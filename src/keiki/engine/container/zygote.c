@@ -28,11 +28,13 @@
 #include <sys/sysmacros.h>
 #include <sys/uio.h>
 #include <sys/user.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define PAGE 4096ul
 #define HUGE_PAGE (2ul << 20)
 #define ARENA_SIZE (16ul << 40) /* regions lie in the second or third such stretch of addresses */
+#define MAX_COPIERS 8
 #define MAX_FDS 16
 #define MAX_SKIPS 4096
 #define CHANNEL 3 /* where criu is told to find its socket */
@@ -86,6 +88,34 @@ static int fetch(const struct step *step, int fd, char *to, uint64_t done, size_
     return pread(fd, to, size, step->from + done) == (ssize_t)size;
 }
 
+struct stripe { const struct step *step; int fd; uint64_t first, end, stride; };
+
+static int fetch_stripe(void *argument) {
+    const struct stripe *s = argument;
+    char *to = (char *)regions[s->step->region].address + s->step->offset;
+    for (uint64_t done = s->first; done < s->end; done += s->stride)
+        if (!fetch(s->step, s->fd, to + done, done, HUGE_PAGE)) return 1;
+    return 0;
+}
+
+/* On several cores, by bare clones, since a real thread would leave its mark on libc for good. */
+static int fetch_huge_pages(const struct step *step, int fd, uint64_t done, size_t size, char *stacks) {
+    cpu_set_t cores;
+    struct stripe stripes[MAX_COPIERS];
+    size_t count = sched_getaffinity(0, sizeof cores, &cores) ? 1 : CPU_COUNT(&cores);
+    int failed = 0, status;
+    while (count > 1 && (count > MAX_COPIERS || count * 4 * HUGE_PAGE > size)) count--;
+    for (size_t i = count; i-- > 0;) {
+        stripes[i] = (struct stripe){step, fd, done + i * HUGE_PAGE, done + size, count * HUGE_PAGE};
+        char *stack = stacks + (i + 1) * (HUGE_PAGE / MAX_COPIERS);
+        if (!i || clone(fetch_stripe, stack, CLONE_VM, &stripes[i]) < 0)
+            failed |= fetch_stripe(&stripes[i]);
+    }
+    while (waitpid(-1, &status, __WCLONE) > 0) failed |= status;
+    errno = EIO;
+    return !failed;
+}
+
 /* With `compare`, writes only the pages that differ, so the rest stay shared with the parent. */
 static int fill(const struct step *step, int fd, char *scratch) {
     char *start = (char *)regions[step->region].address, differs[HUGE_PAGE / PAGE];
@@ -105,10 +135,15 @@ static int fill(const struct step *step, int fd, char *scratch) {
             }
             madvise(at, size, MADV_DONTNEED);
         }
-        /* Huge pages only while a whole one is filled: elsewhere they turn holes into memory. */
-        if (size == HUGE_PAGE) madvise(start, regions[step->region].size, MADV_HUGEPAGE);
-        if (!fetch(step, fd, at, done, size)) return 0;
-        if (size == HUGE_PAGE) madvise(start, regions[step->region].size, MADV_NOHUGEPAGE);
+        if (size < HUGE_PAGE) {
+            if (!fetch(step, fd, at, done, size)) return 0;
+            continue;
+        }
+        if (!step->compare) size = (step->size - done) / HUGE_PAGE * HUGE_PAGE;
+        /* Huge pages only while whole ones are filled: elsewhere they turn holes into memory. */
+        madvise(start, regions[step->region].size, MADV_HUGEPAGE);
+        if (!fetch_huge_pages(step, fd, done, size, scratch)) return 0;
+        madvise(start, regions[step->region].size, MADV_NOHUGEPAGE);
     }
     return 1;
 }
