@@ -82,6 +82,32 @@ def test_a_guest_s_text_stays_text(page):
     assert page.evaluate("document.querySelector('#injected, img[src=x]')") is None
 
 
+BACKLOG = """(async () => {
+    const { Shell } = await import("./shell.js");
+    const { showTerminal } = await import("./terminal.js");
+    const replies = ["old\\r\\n".repeat(100_000), "new"], { output } = Shell.prototype;
+    Shell.prototype.output = async function* () {
+        yield new TextEncoder().encode(replies.shift());
+    };
+    const panel = document.querySelector("#panel .terminal");
+    const show = (signal) => showTerminal(panel, { id: "none" }, { signal, clicked: true });
+    const first = new AbortController(), left = show(first.signal);
+    await new Promise((resolve) => setTimeout(resolve));
+    first.abort();
+    await Promise.all([left, show(new AbortController().signal)]);
+    Shell.prototype.output = output;
+    await new Promise(requestAnimationFrame);
+    return panel.querySelector(".screen").textContent.trim().slice(-6);
+})()"""
+
+
+def test_a_terminal_that_is_opened_again_shows_its_backlog_first(sandbox, page):
+    select(page, sandbox)
+    page.click("#terminal-tab")
+    page.find(".screen", "$")
+    assert page.evaluate(BACKLOG) == "oldnew"
+
+
 def test_the_terminal_survives_a_flood_and_a_look_elsewhere(sandbox, page):
     select(page, sandbox)
     page.click("#terminal-tab")

@@ -7,6 +7,7 @@ import { Shell } from "./shell.js";
 
 const SLICE_BYTES = 8192;
 const BUSY_MILLISECONDS = 15;
+const FLOOD_LINES = 200;
 const MAX_UNSENT_REPLIES = 1024;
 
 const terminals = new Map();
@@ -46,6 +47,8 @@ class Terminal {
   #decoder = new TextDecoder();
   #screen;
   #frame;
+  #running = Promise.resolve();
+  #written = false;
   input = element("textarea", { ariaLabel: "Terminal", autocapitalize: "off", spellcheck: false });
   view = element("div.screen", {}, this.#ruler, this.#history, this.#grid, this.input);
 
@@ -67,13 +70,19 @@ class Terminal {
     new ResizeObserver(() => this.view.isConnected && this.#fit() && this.shell.resize(this.#size)).observe(this.view);
   }
 
-  async run(signal) {
+  /** An aborted run may still hold output, which must come first. */
+  run(signal) {
+    return this.#running = this.#running.catch(() => {}).then(() => signal.aborted || this.#show(signal));
+  }
+
+  async #show(signal) {
     this.#fit();
     this.view.scrollTop = this.view.scrollHeight;
     let rested = performance.now();
     for await (const bytes of this.shell.output(this.#size, signal)) {
       for (let at = 0; at < bytes.length; at += SLICE_BYTES) {
         this.#screen.write(this.#decoder.decode(bytes.subarray(at, at + SLICE_BYTES), { stream: true }));
+        this.#written = true;
         this.#frame ??= requestAnimationFrame(() => this.#draw());
         if (performance.now() - rested < BUSY_MILLISECONDS) continue;
         await new Promise((resolve) => setTimeout(resolve)); // A flood must leave room for Ctrl-C.
@@ -112,7 +121,10 @@ class Terminal {
     const screen = this.#screen;
     this.#frame = null;
     const following = view.scrollHeight - view.scrollTop - view.clientHeight < 20;
-    this.#history.append(...screen.scrolledOff.splice(0).slice(-MAX_SCROLLBACK).map((line) => row(line)));
+    // Laying out the scrollback for every frame of a flood would leave no time to read it.
+    if (this.#written && screen.scrolledOff.length > FLOOD_LINES) this.#frame = requestAnimationFrame(() => this.#draw());
+    else this.#history.append(...screen.scrolledOff.splice(0).slice(-MAX_SCROLLBACK).map((line) => row(line)));
+    this.#written = false;
     for (let extra = this.#history.childElementCount - MAX_SCROLLBACK; extra > 0; extra--) this.#history.firstChild.remove();
     const cursor = screen.modes.has(MODES.cursor) ? Math.min(screen.x, screen.cols - 1) : -1;
     this.#grid.replaceChildren(...screen.lines.map((line, y) => row(line, y === screen.y ? cursor : -1)));
