@@ -4,15 +4,17 @@ A step is each edge between the daemon and the world: before and after any work 
 control groups, the database), each message to CRIU or a zygote, each rename and each signal.
 """
 
+import fcntl
 import mmap
 import os
 import signal
 import socket
 import struct
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 VICTIMS = ("daemon", "zygote", "first zygote", "restore")
 _PLAN = struct.Struct("3i")
@@ -22,24 +24,37 @@ class Plan:
     """Shared by the test and the daemon."""
 
     def __init__(self, path):
-        with open(path, "a+b") as file:
-            file.truncate(_PLAN.size)
-            self._memory = mmap.mmap(file.fileno(), _PLAN.size)
+        self._fd, self._lock = os.open(path, os.O_RDWR | os.O_CREAT), threading.RLock()
+        os.ftruncate(self._fd, _PLAN.size)
+        self._memory = mmap.mmap(self._fd, _PLAN.size)
 
     def arm(self, victim="daemon", at_step=0):
         """Step 0 never comes."""
-        _PLAN.pack_into(self._memory, 0, 0, at_step, VICTIMS.index(victim))
+        with self._alone():
+            _PLAN.pack_into(self._memory, 0, 0, at_step, VICTIMS.index(victim))
 
     def disarm(self):
         """Returns the number of steps since `arm`."""
-        struct.pack_into("i", self._memory, 4, 0)
-        return _PLAN.unpack_from(self._memory)[0]
+        with self._alone():
+            struct.pack_into("i", self._memory, 4, 0)
+            return _PLAN.unpack_from(self._memory)[0]
 
     def step(self):
         """The victim, if its time has come."""
-        steps, at_step, victim = _PLAN.unpack_from(self._memory)
-        struct.pack_into("i", self._memory, 0, steps + 1)
+        with self._alone():
+            steps, at_step, victim = _PLAN.unpack_from(self._memory)
+            struct.pack_into("i", self._memory, 0, steps + 1)
         return VICTIMS[victim] if steps + 1 == at_step else None
+
+    @contextmanager
+    def _alone(self):
+        """Otherwise the test and the daemon can disagree on whether the step came."""
+        with self._lock:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
 
 def main():

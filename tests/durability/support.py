@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from tests.harness import wait_until
@@ -116,6 +117,12 @@ def machines(server):
             except OSError:
                 continue
     return found
+
+
+def is_guest(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return os.readlink(f"/proc/{pid}/ns/pid") != os.readlink("/proc/self/ns/pid")
+    return None
 
 
 def helpers(server):

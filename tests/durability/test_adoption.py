@@ -40,6 +40,7 @@ def test_sandboxes_keep_everything_across_a_restart(keeper, client, number):
     sandbox.set_timeout(2000)
     before = keeper.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()
     expiring = client.create(timeout=1)
+    once = Sandbox.create(idempotency_key=f"job-{number}", **keeper.sdk).sandbox_id
 
     keeper.stop(number)
     keeper.start()
@@ -52,6 +53,7 @@ def test_sandboxes_keep_everything_across_a_restart(keeper, client, number):
         again.wait()
     assert (ended.value.exit_code, ended.value.stdout) == (7, "got this\n")
     assert answers(port)
+    assert Sandbox.create(idempotency_key=f"job-{number}", **keeper.sdk).sandbox_id == once
     wait_until(lambda: "its timeout ran out" in client.log(expiring))
     client.kill(source)
     client.pause(copy)

@@ -6,6 +6,7 @@ is one or the other, and nothing is left over. CI tries steps chosen by a seed; 
 
 import os
 import random
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ class Trials:
         self.server, self.plan, self.client = server, plan, support.Client(server)
         self.source, self.secret = self.client.witness()
         self.template = self.client.snapshot(self.source)
+        (self.machine,) = support.machines(server)
         self.fault, self.steps = (), 0
 
     def run(self, operation, *fault):
@@ -138,7 +140,7 @@ QUICK = [
 def trials(start_session_server, isolation):
     plan_file = isolation.new_folder("plan") / "plan"
     program = sys.executable, "-P", Path(faulty.__file__), plan_file
-    server = start_session_server("--spares=0", program=program)
+    server = start_session_server(program=program)
     before = support.stored(server)
     yield Trials(server, faulty.Plan(plan_file))
     support.Client(server).clear()
@@ -152,6 +154,24 @@ def trials(start_session_server, isolation):
 def test_a_fault_at_a_seeded_step(trials, victim, operation):
     steps = trials.run(operation)
     trials.run(operation, victim, random.Random(f"{SEED} {victim} {operation}").randint(1, steps))
+
+
+def test_a_create_does_without_a_spare_that_died(trials):
+    server, client = trials.server, trials.client
+    client.kill(client.create(), client.create())
+    for victims in "guests", "restores":
+        wait_until(lambda: "\nkeiki_spares 2" in server.crucible.get("/metrics").text, "spares")
+        for name, pids in support.machines(server).items():
+            for pid in pids if name != trials.machine else ():
+                if support.is_guest(pid) == (victims == "guests"):
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+        before = server.log.count("A spare could not be used")
+        for sandbox in client.create(), client.create():
+            assert client.shell(sandbox, "ip -4 -o address show scope global | wc -l") == "1"
+            client.kill(sandbox)
+        assert server.log.count("A spare could not be used") == before + 2
+    server.restart()  # Spares would count as left over.
 
 
 @pytest.mark.heavy

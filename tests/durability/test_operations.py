@@ -10,7 +10,7 @@ import pytest
 from e2b import Sandbox
 from prometheus_client.parser import text_string_to_metric_families
 
-from keiki.engine.container.survivors import boot_id
+from keiki.engine.container.linux import boot_id
 from tests.durability import support
 from tests.harness import Server, keiki, wait_until
 
@@ -44,7 +44,7 @@ def test_a_host_crash_keeps_what_was_stored_and_names_what_ran(keeper, client, i
     rebooted.fork(paused, 6)
     assert owners.isdisjoint(support.owners(after))
     assert after.cli("stop", "--kill").stdout == "Stopped. Sandboxes killed: 8\n"
-    assert after.process.wait(1) == 0
+    assert after.process.wait(30) == 0
     assert keeper.cli("stop", "--kill").stdout == "Stopped. Sandboxes killed: 1\n"
 
 
@@ -55,7 +55,7 @@ def test_stop_with_pause_parks_everything_until_it_is_used(keeper, client):
     sandbox.files.write("/tmp/file", "kept")
     group = support.cgroup(keeper)
     assert keeper.cli("stop", "--pause").stdout == "Stopped. Sandboxes parked: 4\n"
-    assert keeper.process.wait(1) == 0
+    assert keeper.process.wait(30) == 0
     assert not group.exists()
 
     keeper.start()

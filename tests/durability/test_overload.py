@@ -66,7 +66,7 @@ def test_copies_that_all_diverge_are_parked_before_the_kernel_kills_one(keeper, 
     diverge = (
         "import os, time\n"
         "while not os.path.exists('/tmp/go'): time.sleep(0.02)\n"
-        "held = [(b'x' * (1 << 20), time.sleep(0.01)) for _ in range(64)]\n"
+        "held = [(b'x' * (1 << 20), time.sleep(0.03)) for _ in range(64)]\n"
         "open('/tmp/done', 'w').close(); time.sleep(1000)"
     )
     source = client.create()

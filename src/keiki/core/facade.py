@@ -145,6 +145,7 @@ class Core:
                 engine, tables, journal, core._supervisor, core._snapshots, shelf.layers
             )
             shelf.restock(await stack.enter_async_context(reloaded))
+            core._idempotency.recall(i.sandbox for i in core._supervisor.instances.values())
             stack.push_async_callback(tasks.drain)
             stack.callback(core._snapshots.close)
             stack.push_async_callback(core._supervisor.close)
@@ -279,7 +280,7 @@ class Core:
             sandbox_id = await self._create(caller, spec)
         else:
             sandbox_id = await self._idempotency.once(
-                caller.team.id, idempotency_key, spec, lambda: self._create(caller, spec)
+                caller.team.id, idempotency_key, spec, lambda kept: self._create(caller, spec, kept)
             )
         return self._supervisor.find(sandbox_id, caller.team.id).sandbox
 
@@ -609,7 +610,9 @@ class Core:
             return stored
         raise SnapshotNotFoundError(f"Snapshot {reference!r} was not found")
 
-    async def _create(self, caller: Principal, spec: SandboxSpec) -> str:
+    async def _create(
+        self, caller: Principal, spec: SandboxSpec, idempotency: tuple[str, str] | None = None
+    ) -> str:
         if spec.mounts:
             spec = replace(spec, mounts=await self.volumes.resolve(caller, spec.mounts))
         name = spec.template
@@ -620,6 +623,7 @@ class Core:
         if stored is not snapshot:
             stored.held.checkpoint.is_template = True
         sandbox = starter.created(caller, stored.snapshot, spec)
+        sandbox.idempotency = idempotency
         limits.check_env(sandbox.env)
         caller.require_sandbox(sandbox.root_template, sandbox.resources, sandbox.network)
         self.volumes.require_free(sandbox.mounts)

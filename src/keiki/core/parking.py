@@ -81,7 +81,7 @@ class Parking:
             await asyncio.sleep(wait := min(max(before / _FASTEST_GROWTH, shortest), longest))
             growth = max(before - self._gauge.read().spare, 0) / wait
             try:
-                if not self._gauge.has_room(int(growth * _FORESIGHT_SECONDS)):
+                if not self._gauge.has_room(0, int(growth * _FORESIGHT_SECONDS)):
                     await self._park_some(0)
                 elif growth < _CALM_GROWTH:
                     await self._wake_waiting()
@@ -138,10 +138,9 @@ class Parking:
         """False if nothing may be parked."""
         async with self._turn:
             candidates = await self._survey()
-            reading = self._gauge.read()
-            spare = reading.spare - int(sum(c.growth for c in candidates) * _FORESIGHT_SECONDS)
-            critical = spare < -reading.reserve // 2
-            if not (chosen := _choose(candidates, needed - spare, critical=critical)):
+            reading = self._gauge.read(int(sum(c.growth for c in candidates) * _FORESIGHT_SECONDS))
+            critical = reading.spare < -reading.reserve // 2
+            if not (chosen := _choose(candidates, needed - reading.spare, critical=critical)):
                 return False
             # A pause is slower than a guest fills memory, so those that work have to wait.
             brakes = {

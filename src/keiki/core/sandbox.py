@@ -67,6 +67,8 @@ class Sandbox:
     """How the engine finds its latest machine after a restart."""
     traffic_token: str = field(default_factory=new_token, repr=False)
     """What its ports ask for, unless they are public."""
+    idempotency: tuple[str, str] | None = None
+    """The key that it was created under, and a fingerprint of that request."""
     cause: str | None = None
     """Why it ended, from the moment that its kill begins."""
 

@@ -32,6 +32,8 @@ class Vault:
     def open(self, sealed: str, owner: str) -> str:
         from cryptography.exceptions import InvalidTag
 
+        if not sealed.startswith(_FORMAT):
+            raise HostError("The value was encrypted by a newer Keiki", hint="Upgrade Keiki.")
         data = base64.b64decode(sealed.removeprefix(_FORMAT))
         nonce, rest = data[:_NONCE_BYTES], data[_NONCE_BYTES:]
         try:

@@ -65,6 +65,9 @@ class Link:
 
     async def wire(self, namespace: int) -> None:
         """Give a namespace its link, with the policy in force from the start."""
+        if self._chain:  # An earlier namespace failed to start, and its link may not have gone yet.
+            self._unwire()
+            self._index = self._board.next_index()
         await self._wire(namespace, running=False)
 
     async def rewire(self, namespace: int) -> None:
@@ -95,10 +98,7 @@ class Link:
 
     def close(self) -> None:
         self.closed = True
-        if self._chain:
-            del self._board.links[str(IPv4Address(self._index))]
-            self._board.chains.give_back(self._chain)
-            self._chain = None
+        self._unwire()
         for task in self._connections:
             task.cancel()
         while self.on_close:
@@ -143,6 +143,12 @@ class Link:
                 raise HostError(f"Cannot make the sandbox's link: {error.strerror}") from error
 
         await self._in_router(work, namespace)
+
+    def _unwire(self) -> None:
+        if self._chain:
+            del self._board.links[str(IPv4Address(self._index))]
+            self._board.chains.give_back(self._chain)
+            self._chain = None
 
     async def _in_router(self, work: Callable[[int], None], namespace: int) -> None:
         # The caller's descriptor may be closed under the thread if this is cancelled.

@@ -213,8 +213,10 @@ class ContainerCheckpoint:
             await in_thread(checksums.check_tree, self.folder / "seed", "open files")
             if self.has_memory:
                 await in_thread(checksums.check_tree, self.images, "process images")
-            for layer in set(self.manifest.layers[:-1]) - layers.trusted:
-                await in_thread(checksums.check_tree, layers.files(layer), "files")
+            for layer in set(self.manifest.layers) - layers.trusted:
+                is_root = layer == self.manifest.layers[-1]
+                check = checksums.check_root if is_root else checksums.check_tree
+                await in_thread(check, layers.files(layer), "files")
                 layers.trusted.add(layer)
             self._verified = True
 
@@ -294,6 +296,7 @@ class ContainerCheckpoint:
             layers = map(self._host.layers.files, described.layers[:-1])
             for tree in self.folder / "seed", *images, *layers:
                 checksums.seal_tree(tree)
+            checksums.seal_root(self._host.layers.files(described.layers[-1]))
 
         try:
             await both(in_thread(write_pages), in_thread(seal))

@@ -5,7 +5,7 @@ import functools
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -57,6 +57,21 @@ def check_tree(top: Path, what: str) -> None:
             raise DamagedError(f"its {what} do not match their checksum")
     except OSError as error:
         raise DamagedError(f"its {what} cannot be read ({error.strerror})") from error
+
+
+def seal_root(top: Path) -> None:
+    if not top.with_suffix(".sum").exists():
+        seal_tree(top)
+        top.with_suffix(".checked").write_text(linux.boot_id())
+
+
+def check_root(top: Path, what: str) -> None:
+    """`check_tree` once for each boot of the host: a root is too large to read at every start."""
+    note = top.with_suffix(".checked")
+    if not (note.exists() and note.read_bytes() == linux.boot_id().encode()):
+        check_tree(top, what)
+        with suppress(OSError):  # a full disk
+            note.write_text(linux.boot_id())
 
 
 def of_memory(own: Resident, parent: Resident | None) -> Sums:

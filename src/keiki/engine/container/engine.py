@@ -14,7 +14,7 @@ from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.host import Host
 from keiki.engine.container.machine import ContainerMachine
 from keiki.engine.container.manifest import Manifest
-from keiki.engine.container.pool import new_name
+from keiki.engine.container.pool import Pool, new_name
 from keiki.engine.container.restore import Parking, restore
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.spares import Spares
@@ -57,7 +57,8 @@ class ContainerEngine:
     def __init__(
         self, data_dir: Path, criu: Criu, runtime: Runtime, *, plain: bool = False, spares: int = 0
     ) -> None:
-        self._make_host = lambda: Host(data_dir.absolute(), criu, runtime, plain=plain)
+        self._data_dir = data_dir.absolute()
+        self._make_host = lambda: Host(self._data_dir, criu, runtime, plain=plain)
         self.boot_version = f"{_BOOT_REVISION}-{runtime.digest}-{criu.version}"
         self._checkpoints: set[ContainerCheckpoint] = set()
         self._machines: set[ContainerMachine] = set()
@@ -68,6 +69,8 @@ class ContainerEngine:
     async def open(
         self, keep: Collection[str], traces: Collection[str] = (), trees: Collection[str] = ()
     ) -> dict[str, Checkpoint]:
+        if keep:
+            Pool(self._data_dir).require_present()
         self._host = await to_completion(in_thread(self._make_host), lambda host: host.close())
         self.trees = LayerTrees(self._host.layers)
         for tree in trees:
@@ -125,6 +128,7 @@ class ContainerEngine:
         assert isinstance(checkpoint, ContainerCheckpoint)
         with checkpoint.used():
             if checkpoint.is_template and checkpoint.has_memory and not mounts:
+                self._host.pool.require_room()
                 taking = self._spares.take(checkpoint, resources, wiring)
                 if spare := await to_completion(taking, lambda m: m.kill() if m else None):
                     return spare
@@ -218,9 +222,9 @@ class ContainerEngine:
         host.headroom.shed = self.shed_memory
         if all(checkpoint.manifest.layers for checkpoint in found.values()):
             host.layers.discard_unused()
-        memories = (checkpoint.manifest.memory for checkpoint in self._checkpoints)
-        mapped = {machine.runtime for machine in self._machines}
-        host.discard_runtimes_except(mapped | {memory.runtime for memory in memories if memory})
+            memories = (checkpoint.manifest.memory for checkpoint in self._checkpoints)
+            mapped = {machine.runtime for machine in self._machines}
+            host.discard_runtimes_except(mapped | {memory.runtime for memory in memories if memory})
         return dict(found)
 
     def _adopt(

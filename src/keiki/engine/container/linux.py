@@ -235,3 +235,7 @@ def read_text(path: str) -> str:
 def write_text(path: str, text: str) -> None:
     with opened(path, os.O_WRONLY) as fd:
         os.write(fd, text.encode())
+
+
+def boot_id() -> str:
+    return read_text("/proc/sys/kernel/random/boot_id").strip()

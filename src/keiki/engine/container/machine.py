@@ -57,7 +57,7 @@ class ContainerMachine:
         memory = origin.manifest.memory and replace(origin.manifest.memory, regions=())
         return Trace(
             name=berth.name,
-            boot_id=survivors.boot_id(),
+            boot_id=linux.boot_id(),
             pid=self.pid,
             first_id=berth.first_id,
             resources=berth.resources,

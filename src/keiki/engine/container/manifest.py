@@ -73,12 +73,17 @@ def read(folder: Path) -> Manifest | None:
         return None
     if checksum.strip() != _checksum(text):
         return None
-    if (version := _VERSIONED.validate_json(text).format) > FORMAT:
+    require_format(text, FORMAT, str(folder))
+    return _MANIFEST.validate_json(text)
+
+
+def require_format(text: str | bytes, newest: int, what: str) -> None:
+    """Call it before parsing the rest, which a newer format may have changed."""
+    if (version := _VERSIONED.validate_json(text).format) > newest:
         raise HostError(
-            f"{folder} has format {version}, and this Keiki reads up to {FORMAT}",
+            f"{what} has format {version}, and this Keiki reads up to {newest}",
             hint="Run the newer Keiki that wrote it.",
         )
-    return _MANIFEST.validate_json(text)
 
 
 def _checksum(text: bytes) -> bytes:

@@ -1,6 +1,6 @@
 """The engine's Prometheus metrics."""
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 PHASE_SECONDS = Histogram(
     "keiki_engine_phase_seconds",
@@ -18,6 +18,7 @@ REGIONS_PLACED = Counter(
     "Regions that restores took from a zygote: moved into place, or copied when that failed",
     ["how"],
 )
+SPARES = Gauge("keiki_spares", "Restores that are parked for a create to take")
 SPARES_TAKEN = Counter(
     "keiki_spares_taken", "Creates that found a restore of their template parked"
 )

@@ -83,9 +83,26 @@ class Pool:
         self._discarded: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._sweeper = threading.Thread(target=self._sweep, name="keiki-trash", daemon=True)
 
+    def require_present(self) -> None:
+        """On an empty pool, the daemon would take all that its database names for lost."""
+        if not (self._image.exists() or self.layers.exists()):
+            raise HostError(
+                f"{self._data_dir} has lost its snapshots: {self._image.name} is missing,"
+                f" and {self.path.name}/ is empty",
+                hint="Put them back or mount them. To start afresh, remove the whole folder.",
+            )
+
     def open(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        if self._image.exists() or not _has_reflinks(self.path):
+        if self._image.exists():
+            self._mount_image()
+        elif refusal := _try_reflink(self.path):
+            if self.layers.exists():  # An image would hide them.
+                raise HostError(
+                    f"{self.path} holds snapshots, and cannot take reflinks: {refusal.strerror}",
+                    hint="Put the data folder on XFS or btrfs, with some room.",
+                )
+            make_image(self._image)
             self._mount_image()
         # Guests make setuid files, so no other user of the host may get in.
         self.path.chmod(0o700)
@@ -131,8 +148,6 @@ class Pool:
         return EngineError(f"Could not {doing}: {error}")
 
     def _mount_image(self) -> None:
-        if not self._image.exists():
-            make_image(self._image)
         # nouuid: a copy of a data folder can run beside the original. Not every kernel has quotas.
         mount_image(self._image, self.path, "xfs", "discard,nouuid,prjquota", "discard,nouuid")
 
@@ -148,10 +163,10 @@ class Pool:
                     _log.warning("%s", error)
 
 
-def _has_reflinks(folder: Path) -> bool:
+def _try_reflink(folder: Path) -> OSError | None:
     with tempfile.TemporaryFile(dir=folder) as source, tempfile.TemporaryFile(dir=folder) as target:
         try:
             linux.reflink(source.fileno(), target.fileno())
-        except OSError:
-            return False
-    return True
+        except OSError as error:
+            return error
+    return None

@@ -4,6 +4,7 @@ A spare has no identity and no network, and its guest has never run. Whoever tak
 """
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ _REFILL_AFTER_SECONDS = 0.02
 _MAX_BUSY_TEMPLATES = 8
 
 _Kind = tuple[ContainerCheckpoint, Resources]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -53,7 +56,10 @@ class Spares:
     async def take(
         self, checkpoint: ContainerCheckpoint, resources: Resources, wiring: Wiring | None
     ) -> ContainerMachine | None:
-        """Notes the demand, and gives a running machine if one was parked."""
+        """Notes the demand, and gives a running machine if one was parked.
+
+        It may have used `wiring` even if it gives none.
+        """
         kind = checkpoint, resources
         if busy := self._shelves.get(kind):
             shelf = busy
@@ -72,8 +78,13 @@ class Spares:
             return None
         shelf.spares.remove(spare)
         spare.wiring.set_result(wiring)
+        try:
+            machine = await spare.restoring
+        except EngineError as error:  # Nothing watches a spare, so its death shows only now.
+            _log.warning("A spare could not be used: %s", error)
+            return None
         metrics.SPARES_TAKEN.inc()
-        return await spare.restoring
+        return machine
 
     def clear(self) -> None:
         for kind in list(self._shelves):
@@ -91,7 +102,8 @@ class Spares:
     def _make(self, kind: _Kind, shelf: _Shelf) -> _Spare:
         async def park() -> Wiring | None:
             spare.parked.set()
-            return await spare.wiring
+            with metrics.SPARES.track_inprogress():
+                return await spare.wiring
 
         async def restore() -> ContainerMachine:
             with kind[0].used():

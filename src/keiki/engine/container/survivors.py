@@ -1,6 +1,5 @@
 """Finds the machines that an earlier daemon left running, and clears away all else that it left."""
 
-import functools
 import logging
 import os
 import re
@@ -14,9 +13,8 @@ from pydantic import TypeAdapter
 
 from keiki.engine.container import dump, linux
 from keiki.engine.container.host import HELPERS, Host
-from keiki.engine.container.manifest import Manifest
+from keiki.engine.container.manifest import Manifest, require_format
 from keiki.engine.interface import Resources
-from keiki.errors import HostError
 
 FORMAT = 1
 CAPTURING = "capturing"
@@ -45,23 +43,17 @@ class Trace:
 
     @staticmethod
     def decode(text: str) -> "Trace":
-        if (trace := _TRACE.validate_json(text)).format > FORMAT:
-            raise HostError("A newer Keiki left sandboxes running", hint="Run that version.")
-        return trace
+        require_format(text, FORMAT, "The record of a running sandbox")
+        return _TRACE.validate_json(text)
 
     @property
     def cause_of_loss(self) -> str:
-        if self.boot_id != boot_id():
+        if self.boot_id != linux.boot_id():
             return "the host restarted while it was running"
         return "it ended while the server was down"
 
 
 _TRACE = TypeAdapter(Trace)
-
-
-@functools.cache
-def boot_id() -> str:
-    return linux.read_text("/proc/sys/kernel/random/boot_id").strip()
 
 
 def find(host: Host, traces: Collection[Trace]) -> dict[str, int]:
@@ -86,7 +78,7 @@ def _await_old_helpers(host: Host) -> None:
 
 def _revive(host: Host, trace: Trace) -> int | None:
     cgroup, folder = host.cgroup.child(trace.name), host.pool.machines / trace.name
-    if trace.boot_id != boot_id() or not folder.exists():
+    if trace.boot_id != linux.boot_id() or not folder.exists():
         return None
     try:
         pidfd = os.pidfd_open(trace.pid)
