@@ -160,6 +160,13 @@ def memory_taken(server):
     return int(usage.read_text()) - sum(cache.values())
 
 
+def memory_unwritten(server):
+    """What waits for the disk, which the kernel cannot take back either."""
+    lines = (cgroup(server, "memory") / "memory.stat").read_text().splitlines()
+    names = "total_dirty", "total_writeback", "file_dirty", "file_writeback"
+    return sum(int(size) for name, size in map(str.split, lines) if name in names)
+
+
 def owners(server):
     """The host user that each guest's root is."""
     maps = (Path(f"/proc/{pids[0]}/uid_map") for pids in machines(server).values() if pids)

@@ -48,11 +48,19 @@ def test_the_largest_idle_sandbox_is_parked_and_wakes_on_use(keeper, client):
     small, large, attached = client.fork(source, 3)
     for sandbox, mib in (large, 100), (attached, 200), (small, 20):
         client.ask(sandbox, grow_mib=mib)
+    client.ask(source)  # Now no other becomes idle before the large one, and is parked instead.
     command = Sandbox.connect(attached, **keeper.sdk).commands.run("sleep 1000", background=True)
     expiry = keeper.api.get(f"/sandboxes/{large}").json()["endAt"]
+    unwritten = []
+
+    def is_parked():
+        unwritten.append(support.memory_unwritten(keeper))
+        return client.state(large) == "paused"
+
     # A little less than the reserve is left, which is too little for a copy of the pages.
     with limited(keeper, (support.memory_taken(keeper) >> 20) * 8 // 7 - 12):
-        wait_until(lambda: client.state(large) == "paused", "a sandbox to be parked", timeout=20)
+        wait_until(is_parked, "a sandbox to be parked", timeout=30)
+        assert max(unwritten) < 20 << 20
         assert client.state(attached) == "running"
         assert client.ask(attached) == secret
         assert command.kill()

@@ -79,6 +79,7 @@ class Capture:
         self._folder = host.pool.checkpoints / self._name
         self._images = self._folder / "images"
         self._lock_network = host.plain
+        self._short_of_memory = False
         self._patience = list(_BACKLOG_SECONDS)
         self._notes = mending.Notes()
         self._processes: list[GuestProcess] = []
@@ -131,7 +132,7 @@ class Capture:
                     # then writes every page to the disk, and shares none.
                     self._host.pool.require_room(self._berth.cgroup.memory().private)
                     self._memory.close()
-                    self._memory = None
+                    self._memory, self._short_of_memory = None, True
                 except _BacklogError:
                     await asyncio.sleep(self._patience.pop(0))
                 except MissedAreasError:
@@ -188,6 +189,7 @@ class Capture:
                     self._pid,
                     self._folder,
                     lock_network=self._lock_network,
+                    short_of_memory=self._short_of_memory,
                     when_frozen=self._when_frozen,
                     when_dumped=when_dumped,
                 )

@@ -285,9 +285,11 @@ class ContainerCheckpoint:
     async def _write(
         self, own: Resident | None, base: Resident | None, described: Manifest
     ) -> None:
+        most_dirty = self._host.headroom.read().available // 4
+
         def write_pages() -> None:
             if own:
-                pages_file.write(own, base, self._host.pool.require_room)
+                pages_file.write(own, base, self._host.pool.require_room, most_dirty)
 
         def seal() -> None:
             if own:

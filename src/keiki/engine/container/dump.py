@@ -30,12 +30,15 @@ async def dump(
     folder: Path,
     *,
     lock_network: bool,
+    short_of_memory: bool,
     when_frozen: Callable[[Worker], Awaitable[None]],
     when_dumped: Callable[[], Awaitable[None]],
 ) -> None:
     """Writes `folder`/images. The guest stays frozen through both callbacks."""
     images = folder / "images"
     images.mkdir()
+    if short_of_memory:  # Under cgroup v1, pages on their way to the disk can cause an OOM kill.
+        linux.write_through(images)
     volumes = volume_mounts.dump_externals(pid)
     zygote = await host.empty_zygote()
     nftables, host.has_probed = lock_network or not host.has_probed, True

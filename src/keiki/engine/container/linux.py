@@ -40,6 +40,7 @@ _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _MNT_DETACH = 2
 _FICLONERANGE = 0x4020940D
+_FS_IOC_GETFLAGS, _FS_IOC_SETFLAGS, _FS_SYNC_FL = 0x80086601, 0x40086602, 0x8
 _SYS_OPEN_TREE, _SYS_MOVE_MOUNT, _SYS_PIDFD_GETFD, _SYS_MOUNT_SETATTR = 428, 429, 438, 442
 _SYS_QUOTACTL_FD = 443
 _NAMESPACE_NAMES = {CLONE_NEWNS: "mnt", CLONE_NEWNET: "net", CLONE_NEWUTS: "uts"}
@@ -190,6 +191,12 @@ def reflink(source: int, target: int, start: int = 0, length: int = 0, to: int =
 def ask(fd: int, request: int) -> int:
     """An ioctl that answers with one number."""
     return int(struct.unpack("I", fcntl.ioctl(fd, request, bytes(4)))[0])
+
+
+def write_through(folder: Path) -> None:
+    """As `chattr +S`: a write to a new file in it waits for the disk, where XFS is beneath."""
+    with opened(folder, os.O_RDONLY) as fd:
+        fcntl.ioctl(fd, _FS_IOC_SETFLAGS, struct.pack("I", ask(fd, _FS_IOC_GETFLAGS) | _FS_SYNC_FL))
 
 
 def file_handle(fd: int) -> tuple[int, bytes]:

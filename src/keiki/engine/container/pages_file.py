@@ -6,7 +6,7 @@ so they take no space, and loading can tell from their blocks that it need not r
 
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,8 +36,13 @@ class Resident:
     zygote: Zygote
 
 
-def write(own: Resident, parent: Resident | None, require_room: Callable[[int], None]) -> None:
-    """Write `own`'s file from its zygote. The parent's file must be complete."""
+def write(
+    own: Resident, parent: Resident | None, require_room: Callable[[int], None], most_dirty: int
+) -> None:
+    """Write `own`'s file from its zygote. The parent's file must be complete.
+
+    At most about `most_dirty` bytes wait for the disk, since the kernel cannot take those back.
+    """
     with ExitStack() as stack:
 
         def opened(path: str | Path, flags: int = os.O_RDONLY) -> int:
@@ -63,8 +68,12 @@ def write(own: Resident, parent: Resident | None, require_room: Callable[[int], 
             runs += [(offset + at, size) for at, size in frames.runs(to_write)]
         require_room(sum(size for _, size in runs))
         buffer = memoryview(mmap.mmap(-1, _CHUNK))
+        dirty = 0
         for offset, size in runs:
-            _transfer(memory, own.zygote.arena + offset, file, offset, size, buffer)
+            for count in _transfer(memory, own.zygote.arena + offset, file, offset, size, buffer):
+                if (dirty := dirty + count) > max(most_dirty, _CHUNK):
+                    os.fdatasync(file)
+                    dirty = 0
         os.fdatasync(file)
         os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -92,9 +101,13 @@ async def load(
             return await base.derive(steps, file), added
 
 
-def _transfer(memory: int, address: int, file: int, to: int, size: int, buffer: memoryview) -> None:
+def _transfer(
+    memory: int, address: int, file: int, to: int, size: int, buffer: memoryview
+) -> Iterator[int]:
+    """Yields the size of each write."""
     done = 0
     while done < size:
         if not (count := os.preadv(memory, [buffer[: size - done]], address + done)):
             raise ProcessLookupError("the zygote has ended")
-        done += os.pwrite(file, buffer[:count], to + done)
+        yield (written := os.pwrite(file, buffer[:count], to + done))
+        done += written
