@@ -88,6 +88,7 @@ def test_df_and_metrics_tell_shared_from_private(keeper, client):
     assert rows[lean]["memory_bytes"] < 8 << 20 < 16 << 20 < rows[heavy]["memory_bytes"]
     assert rows[lean]["disk_bytes"] < 1 << 20 < 8 << 20 <= rows[heavy]["disk_bytes"]
     assert 32 << 20 < report["memory_shared_bytes"] < 64 << 20
+    assert report["disk_used_bytes"] < (keeper.data_dir / "pool.xfs").stat().st_blocks * 512 * 1.2
     assert heavy in keeper.cli("df").stdout
 
     families = text_string_to_metric_families(keeper.crucible.get("/metrics").text)

@@ -70,6 +70,23 @@ def test_the_largest_idle_sandbox_is_parked_and_wakes_on_use(keeper, client):
     assert "parking: memory ran short" in client.log(large)
 
 
+@pytest.mark.heavy
+def test_waking_makes_room_for_the_pages_that_were_shared_too(keeper, client):
+    source, secret = client.witness(100)
+    (sleeper,) = client.fork(source)
+    client.kill(source)
+    keeper.cli("stop", "--pause")
+    keeper.start()
+    idle = client.witness(160)[0]
+
+    def woken():  # Until the other has been idle for long enough, there is no room.
+        return keeper.crucible.post(f"/sandboxes/sbx_{sleeper}/exec", json={"cmd": ["true"]})
+
+    with limited(keeper, (support.memory_taken(keeper) >> 20) + 120):
+        wait_until(lambda: woken().is_success, "it to wake", timeout=30)
+        assert (client.state(idle), client.ask(sleeper)) == ("paused", secret)
+
+
 def test_copies_that_all_diverge_are_parked_before_the_kernel_kills_one(keeper, client):
     diverge = (
         "import os, time\n"

@@ -21,7 +21,7 @@ from keiki.core.memory_gauge import MemoryGauge
 from keiki.core.policy import Team
 from keiki.core.states import State
 from keiki.core.supervisor import Supervisor
-from keiki.engine.interface import Footprint
+from keiki.engine.interface import Footprint, NoHeadroomError
 from keiki.errors import EngineError, KeikiError
 
 logger = logging.getLogger(__name__)
@@ -93,8 +93,13 @@ class Parking:
         needed = instance.sandbox.parked_bytes + START_BYTES
         while not self._gauge.has_room(needed) and await self._park_some(needed):
             pass
-        if instance.state is State.PAUSED and instance.sandbox.parked:
-            await asyncio.shield(self._supervisor.resume(instance, team, None))
+        while instance.state is State.PAUSED and instance.sandbox.parked:
+            try:
+                await asyncio.shield(self._supervisor.resume(instance, team, None))
+                return
+            except NoHeadroomError as error:  # Pages that it shared may have to be loaded too.
+                if not await self._park_some(self._gauge.read().spare + error.lacking_bytes):
+                    raise
 
     async def close(self) -> None:
         if self._supervisor.on_stop == "pause":

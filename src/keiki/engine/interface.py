@@ -13,6 +13,16 @@ from typing import Protocol
 
 from keiki.engine.trees import Trees
 from keiki.engine.volumes import Hold, Mount, VolumeStore
+from keiki.errors import CapacityError
+
+
+class NoHeadroomError(CapacityError):
+    def __init__(self, lacking_bytes: int) -> None:
+        super().__init__(
+            f"The host lacks {-(-lacking_bytes >> 20)} MiB of memory to hold the sandbox's pages",
+            hint="Kill or pause a sandbox.",
+        )
+        self.lacking_bytes = lacking_bytes
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,6 @@ from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.criu_rpc import CriuDiedError, CriuFailedError
 from keiki.engine.container.dump import dump
 from keiki.engine.container.guest_processes import GuestProcess
-from keiki.engine.container.headroom import NoHeadroomError
 from keiki.engine.container.host import Host
 from keiki.engine.container.live_memory import LiveMemory, Loaded, MissedAreasError
 from keiki.engine.container.manifest import Manifest, Memory
@@ -38,6 +37,7 @@ from keiki.engine.container.regions import Region
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.threads import both, in_thread
 from keiki.engine.container.zygote import Worker
+from keiki.engine.interface import NoHeadroomError
 from keiki.errors import EngineError
 
 # The waits before each further try. Most failures are a state that a busy guest soon leaves.

@@ -1,7 +1,6 @@
 """What each checkpoint and machine alone keeps on the disk."""
 
 import os
-import shutil
 import stat
 from collections import Counter
 from collections.abc import Collection
@@ -36,7 +35,7 @@ async def measure(
 
     def count() -> DiskUse:
         sizes = {owner: sum(map(_unshared_bytes, tops)) for owner, tops in folders.items()}
-        return DiskUse(shutil.disk_usage(host.pool.path).used, host.pool.free_bytes(), sizes)
+        return DiskUse(host.pool.used_bytes(), host.pool.free_bytes(), sizes)
 
     return await in_thread(count)
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from keiki.engine.container.cgroups import Cgroup
 from keiki.engine.container.linux import read_text
-from keiki.engine.interface import HostMemory
-from keiki.errors import CapacityError
+from keiki.engine.interface import HostMemory, NoHeadroomError
 
 _FLOOR_BYTES = 64 << 20
 _NEGLIGIBLE_BYTES = 8 << 20
@@ -16,10 +15,6 @@ _HOST = re.compile(r"MemTotal: +(\d+).*MemAvailable: +(\d+)", re.DOTALL)
 # The limit, the usage, and the lines of memory.stat that the kernel can take back.
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_file (\d+)"
 _V2 = "memory.max", "memory.current", r"^(?:in)?active_file (\d+)"
-
-
-class NoHeadroomError(CapacityError):
-    pass
 
 
 class Headroom:
@@ -52,10 +47,7 @@ class Headroom:
             return
         short = size + self._promised + _FLOOR_BYTES - self._total_and_available()[1]
         if short > 0 and (short := short - self.shed()) > 0:
-            raise NoHeadroomError(
-                f"The host lacks {-(-short >> 20)} MiB of memory to hold the sandbox's pages",
-                hint="Kill or pause a sandbox.",
-            )
+            raise NoHeadroomError(short)
         self._promised += size
         try:
             yield

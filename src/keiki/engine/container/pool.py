@@ -134,6 +134,11 @@ class Pool:
         """An image is sparse, so the disk beneath it can run out first."""
         return min(shutil.disk_usage(path).free for path in (self.path, self._data_dir))
 
+    def used_bytes(self) -> int:
+        """XFS counts a fiftieth of itself as used for metadata that it has yet to write."""
+        used = shutil.disk_usage(self.path).used
+        return min(used, self._image.stat().st_blocks * 512) if self._image.exists() else used
+
     def require_room(self, size: int = 0) -> None:
         if (free := self.free_bytes()) < size + RESERVE_BYTES:
             raise CapacityError(
