@@ -125,6 +125,11 @@ def is_guest(pid):
     return None
 
 
+def guests(server):
+    """Without CRIU, which stays in a machine's group for a moment after a restore."""
+    return [pid for pids in machines(server).values() for pid in pids if is_guest(pid)]
+
+
 def helpers(server):
     return pids_in(cgroup(server) / "helpers")
 
@@ -169,5 +174,5 @@ def memory_unwritten(server):
 
 def owners(server):
     """The host user that each guest's root is."""
-    maps = (Path(f"/proc/{pids[0]}/uid_map") for pids in machines(server).values() if pids)
+    maps = (Path(f"/proc/{pid}/uid_map") for pid in guests(server))
     return {int(file.read_text().split()[1]) for file in maps}

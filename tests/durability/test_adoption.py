@@ -64,9 +64,10 @@ def test_sandboxes_keep_everything_across_a_restart(keeper, client, number):
 
 def test_a_sandbox_that_ended_meanwhile_is_reported_and_cleared(keeper, client):
     sandbox = client.create()
-    (pids,) = wait_until(lambda: len(found := support.machines(keeper)) == 1 and found).values()
+    wait_until(lambda: len(support.machines(keeper)) == 1)
+    (agent,) = support.guests(keeper)
     keeper.stop(signal.SIGKILL)
-    os.kill(pids[0], signal.SIGKILL)
+    os.kill(agent, signal.SIGKILL)
     keeper.start()
     assert client.state(sandbox) is None
     assert "it ended while the server was down" in client.log(sandbox)

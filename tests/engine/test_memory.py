@@ -3,6 +3,7 @@
 import os
 import random
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,10 @@ MIB = 1 << 20
 
 async def contents(box):
     """Read from the host, so that nothing of the guest is trusted to be right."""
-    on_host = {guest_processes.guest_pid(pid): pid for pid in box.machine.berth.cgroup.pids()}
-    found = {}
+    on_host, found = {}, {}
+    for pid in box.machine.berth.cgroup.pids():
+        with suppress(FileNotFoundError, ProcessLookupError):  # CRIU, which is just leaving
+            on_host[guest_processes.guest_pid(pid)] = pid
     for pid, areas in (await box.ask("change - 0")).items():
         with linux.opened(f"/proc/{on_host[int(pid)]}/mem", os.O_RDONLY) as memory:
             for start, size in areas:

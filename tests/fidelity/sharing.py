@@ -16,7 +16,10 @@ def resident_frames(box, program):
     """For each kind of mapping, the frames that the processes named `program` have in memory."""
     found = {}
     for pid in box.machine.berth.cgroup.pids():
-        if Path(f"/proc/{pid}/comm").read_text().strip() != program:
+        try:
+            if Path(f"/proc/{pid}/comm").read_text().strip() != program:
+                continue
+        except (FileNotFoundError, ProcessLookupError):  # CRIU, which is just leaving
             continue
         with open(f"/proc/{pid}/pagemap", "rb") as pagemap:
             for start, end, mode, name, rss in MAPPING.findall(
