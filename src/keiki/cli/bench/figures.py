@@ -106,4 +106,4 @@ def used_mib() -> float:
 
 
 def fits(mib: float) -> bool:
-    return mib < 0.85 * _meminfo()["MemAvailable"]
+    return mib < 0.9 * _meminfo()["MemAvailable"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 
 from keiki.cli.bench import fan_out, heap_app, plain
 from keiki.cli.bench.fan_out import Question
@@ -48,21 +49,20 @@ async def rows(rig: Rig) -> AsyncIterator[Row]:
 
 
 async def _first_fork(rig: Rig, heap_mib: int, count: int, target: float | None) -> Row:
-    """Each run has a new source, so nothing of an earlier fork helps it."""
-    row = Row(f"Fork {sized(heap_mib, count)}", Samples())
-    runs = rig.runs * (4 if heap_mib * count <= 640 else 1)
-    costs = []
-    for _ in range(runs):
-        source = await warmed(rig, heap_mib)
-        costs.append(int(await rig.ask(source, PORT, "/cost")) / 1e9)
-        await rig.kill(source, *await fan_out.in_keiki(rig, source, count, READ, row.keiki))
-    row.floor = min(costs) * math.ceil(count / cores())
-    await settle()
-    if fits((count + 2) * (heap_mib + 20)):
-        row.baseline, row.against, row.target = Samples(), "plain CRIU", target
-        async with (await rig.plain()).source(heap_app.start(heap_mib)) as original:
-            for _ in range(runs):
+    """Each run has a new source, so that no earlier fork helps. The two sides take turns."""
+    row, costs = Row(f"Fork {sized(heap_mib, count)}", Samples()), []
+    async with AsyncExitStack() as stack:
+        if fits((count + 1) * (heap_mib + 20)):
+            row.baseline, row.against, row.target = Samples(), "plain CRIU", target
+            starting = (await rig.plain()).source(heap_app.start(heap_mib))
+            original = await stack.enter_async_context(starting)
+        for _ in range(rig.runs * (4 if heap_mib * count <= 640 else 1)):
+            source = await warmed(rig, heap_mib)
+            costs.append(int(await rig.ask(source, PORT, "/cost")) / 1e9)
+            await rig.kill(source, *await fan_out.in_keiki(rig, source, count, READ, row.keiki))
+            if row.baseline:
                 await fan_out.in_plain(original, count, READ, row.baseline)
+    row.floor = min(costs) * math.ceil(count / cores())
     return row
 
 

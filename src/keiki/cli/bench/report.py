@@ -37,7 +37,7 @@ def _cells(row: Row) -> list[str]:
         _figure(ours.cpu_seconds / len(ours.values)) if ours.cpu_seconds else "",
         _figure(row.floor) if row.floor else "",
         f"{_figure(theirs.median, row.unit)}, {row.against}" if theirs else "",
-        "" if row.ratio is None else f"{row.ratio:.2f}",
+        "" if row.ratio is None else f"{row.ratio:.{2 if row.ratio >= 0.1 else 3}f}",
         target and f"{target} {'met' if row.met else 'missed'}",
     ]
 
