@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 from collections.abc import AsyncIterator
 
+from keiki.cli.bench import sdk_command
 from keiki.cli.bench.figures import Row, Samples, fits
 from keiki.cli.bench.fork import READ, warmed
 from keiki.cli.bench.rig import Rig
@@ -26,6 +27,10 @@ async def rows(rig: Rig) -> AsyncIterator[Row]:
     yield Row(
         "`true` by crucible's exec", ours, await locally("true", times=times), "subprocess.run", 2
     )
+    ours = await sdk_command.measure(rig, sandbox, times)
+    # Without the host's profile, which may do any amount of work.
+    shell = await locally("bash", "--noprofile", "-lc", "true", times=times)
+    yield Row("`true` by the SDK, less the SDK's own cost", ours, shell, "bash -lc true", 2)
     for row in await _pause_and_resume(rig):
         yield row
     await rig.clear()
