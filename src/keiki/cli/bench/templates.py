@@ -52,7 +52,7 @@ async def _create_large(rig: Rig) -> Row:
         await base.time(lambda: create("base"))
     await rig.clear()
     await rig.e2b("DELETE", "/templates/large")
-    return Row("Create from a 2 GB template", large, base, "a create from base", 1.25)
+    return Row("Create from a 2 GB template", large, base, "a create from base")
 
 
 async def _cell(rig: Rig) -> Row:

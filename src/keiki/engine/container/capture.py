@@ -258,7 +258,8 @@ class Capture:
     def _edit_images(self, regions: Sequence[Region], locks_network: bool) -> int:
         assert self._files
         criu_images.make_portable(self._images)
-        if segments.move_to_seed(self._images, seed := self._folder / "seed", self._disk_room):
+        seed = self._folder / "seed"
+        if not self._host.plain and segments.move_to_seed(self._images, seed, self._disk_room):
             self._files = self._files[0], Seed(seed, self._files[1].borrowed)
         unrestorable.replace(self._images)
         mapped_locks.keep(self._images)
