@@ -14,8 +14,6 @@ from typing import Literal
 
 MIB = 1 << 20
 
-_KERNEL_MEMORY = ("Slab", "PageTables", "KernelStack", "Percpu", "VmallocUsed")
-_USER_MEMORY = ("AnonPages", "Cached")
 _QUIET_CORES = 0.15
 _SETTLE_SECONDS = 3
 
@@ -61,7 +59,9 @@ class Row:
     against: str = ""
     """What the baseline is."""
     target: float | None = None
-    """The most that the ratio to the baseline should be, or the figure itself if there is none."""
+    """The most that the ratio to the baseline should be."""
+    limit: float | None = None
+    """The most that the figure itself should be."""
     unit: Literal["s", "MiB"] = "s"
     floor: float | None = None
     """What the workload would take if Keiki took no time."""
@@ -72,8 +72,9 @@ class Row:
 
     @property
     def met(self) -> bool | None:
-        figure = self.keiki.median if self.ratio is None else self.ratio
-        return None if self.target is None else figure <= self.target
+        if self.limit is not None:
+            return self.keiki.median <= self.limit
+        return None if self.target is None or self.ratio is None else self.ratio <= self.target
 
 
 def cores() -> int:
@@ -100,9 +101,10 @@ def _meminfo() -> dict[str, float]:
 
 
 def used_mib() -> float:
-    """Of the whole host: processes, the page cache and the kernel's own objects."""
+    """Every page of the host that is not free: processes, caches and the kernel's own objects."""
     info = _meminfo()
-    return sum(info[name] for name in _USER_MEMORY + _KERNEL_MEMORY)
+    on_cpu_lists = re.findall(r"^ +count: +(\d+)", Path("/proc/zoneinfo").read_text(), re.MULTILINE)
+    return info["MemTotal"] - info["MemFree"] - sum(map(int, on_cpu_lists)) / 256
 
 
 def fits(mib: float) -> bool:

@@ -89,7 +89,7 @@ async def _fork_of_fork(rig: Rig, small: Row) -> Row:
 
 
 async def _pause(rig: Rig) -> Row:
-    """The longest that a process of the source did not run."""
+    """How long in all a process of the source did not run."""
     ours, theirs = Samples(), Samples()
     for _ in range(rig.runs):
         source = await warmed(rig, _GIB)

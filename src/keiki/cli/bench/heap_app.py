@@ -44,17 +44,17 @@ while True:
 
 _PAUSES = f"""
 import os, select, socket, sys, time
-port, longest = int(sys.argv[1]), 0
+port, paused = int(sys.argv[1]), 0
 def answer(path):
-    global longest
-    found, longest = longest, 0
+    global paused
+    found, paused = paused, 0
     return found
 {_SERVE}
 last = time.time_ns()
 while True:
     asked = select.select([server], [], [], 0.001)[0]
     now = time.time_ns()
-    longest, last = max(longest, now - last), now
+    paused, last = paused + (now - last > 3e6) * (now - last), now
     if asked:
         serve()
 """
@@ -66,5 +66,5 @@ def start(heap_mib: int, file_bytes: int = 0) -> str:
 
 
 def start_pause_watch() -> str:
-    """Its server answers with the longest time that it did not run, in ns, since it was asked."""
+    """Its server answers with the sum of its gaps of over 3 ms, in ns, since it was last asked."""
     return shlex.join(["python3", "-c", _PAUSES, str(PAUSE_PORT)])

@@ -48,7 +48,7 @@ async def _wiring(rig: Rig) -> Row:
                 guests = [stack.enter_context(_namespace()) for _ in range(_COPIES)]
                 await samples.time(partial(wire, guests))
     each = Samples([value / _COPIES for value in samples.values], samples.cpu_seconds / _COPIES)
-    return Row(f"Networking for each copy in a fork of {_COPIES}", each, target=0.003)
+    return Row(f"Networking for each copy in a fork of {_COPIES}", each, limit=0.003)
 
 
 async def _egress(rig: Rig, sandbox: str) -> list[Row]:

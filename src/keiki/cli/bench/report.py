@@ -28,7 +28,7 @@ def _figure(value: float, unit: str = "s") -> str:
 
 def _cells(row: Row) -> list[str]:
     ours, theirs = row.keiki, row.baseline
-    target = "" if row.target is None else f"{row.target:g}" + ("" if theirs else f" {row.unit}")
+    target = _figure(row.limit, row.unit) if row.limit else row.target and f"{row.target:g}"
     return [
         row.name,
         _figure(ours.median, row.unit),
@@ -38,7 +38,7 @@ def _cells(row: Row) -> list[str]:
         _figure(row.floor) if row.floor else "",
         f"{_figure(theirs.median, row.unit)}, {row.against}" if theirs else "",
         "" if row.ratio is None else f"{row.ratio:.{2 if row.ratio >= 0.1 else 3}f}",
-        target and f"{target} {'met' if row.met else 'missed'}",
+        f"{target} {'met' if row.met else 'missed'}" if target else "",
     ]
 
 
@@ -58,7 +58,11 @@ def show(rows: Sequence[Row]) -> None:
 
 def as_json(rows: Sequence[Row], criu_version: str) -> str:
     host = {"kernel": platform.release(), "cores": cores(), "criu": criu_version}
-    described = [{**asdict(row), "ratio": row.ratio, "met": row.met} for row in rows]
+    described = [
+        asdict(row)
+        | {"median": row.keiki.median, "p99": row.keiki.p99, "ratio": row.ratio, "met": row.met}
+        for row in rows
+    ]
     return json.dumps({"format": FORMAT, "host": host, "rows": described}, indent=1) + "\n"
 
 

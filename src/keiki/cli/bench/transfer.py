@@ -1,12 +1,14 @@
 """Uploads, downloads and command output, beside a bare copy over loopback into a file."""
 
 import asyncio
+import json
 import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
+from keiki.api.e2b.envd.framing import frame
 from keiki.cli.bench.figures import MIB, Row, Samples
 from keiki.cli.bench.rig import Rig
 
@@ -52,6 +54,11 @@ async def _rows_of_size(rig: Rig, label: str, size: int) -> AsyncIterator[Row]:
         headers = {"Authorization": f"Bearer {rig.key}"}
         await save("POST", url, json={"cmd": ["cat", _GUEST_FILE]}, headers=headers)
 
+    async def e2b_output() -> None:
+        message = json.dumps({"process": {"cmd": "cat", "args": [_GUEST_FILE]}}).encode()
+        url, kind = f"{rig.address.e2b_url}/process.Process/Start", "application/connect+json"
+        await save("POST", url, data=frame(message), headers=envd | {"Content-Type": kind})
+
     async def measure(work: Callable[[], Awaitable[None]]) -> Samples:
         samples = Samples()
         for _ in range(rig.runs):
@@ -62,12 +69,15 @@ async def _rows_of_size(rig: Rig, label: str, size: int) -> AsyncIterator[Row]:
         return samples
 
     bare = await measure(lambda: _bare_copy(source, target))
-    ways = {"Upload": upload, "Download": lambda: save("GET", url, headers=envd), "Output": output}
+    ways = {
+        f"Upload of {label}": upload,
+        f"Download of {label}": lambda: save("GET", url, headers=envd),
+        f"Output of {label} by crucible's exec": output,
+        f"Output of {label} by E2B's base64 stream": e2b_output,
+    }
     for name, work in ways.items():
         target_ratio = 2 if size > MIB else None
-        yield Row(
-            f"{name} of {label}", await measure(work), bare, "a bare loopback copy", target_ratio
-        )
+        yield Row(name, await measure(work), bare, "a bare loopback copy", target_ratio)
     source.unlink()
     target.unlink()
 

@@ -1,13 +1,15 @@
 """Forks of real programs, until every copy has answered a request that uses its state."""
 
+import math
 import shlex
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 
 from keiki import images
 from keiki.cli.bench import fan_out
 from keiki.cli.bench.fan_out import Question
-from keiki.cli.bench.figures import Row, Samples
+from keiki.cli.bench.figures import Row, Samples, cores
 from keiki.cli.bench.rig import Rig
 
 _PACKAGES = ("postgresql", "python3-ipykernel", "python3-pandas", "python3-psycopg2", "webpack")
@@ -116,11 +118,14 @@ async def rows(outer: Rig) -> AsyncIterator[Row]:
 async def _row(rig: Rig, workload: _Workload) -> Row:
     """Each run has a new source, on both sides."""
     question, ours, theirs = Question(_PORT, "/", workload.answer), Samples(), Samples()
+    own = Samples()
     for _ in range(rig.runs):
         source = await rig.create()
         await rig.run(source, "sh", "-c", workload.script)
+        await own.time(partial(question.ask_all, rig, [source]))
         await fan_out.in_keiki(rig, source, _COPIES, question, ours)
         await rig.clear()
         async with (await rig.plain()).source(workload.script) as original:
             await fan_out.in_plain(original, _COPIES, question, theirs)
-    return Row(f"Fork {_COPIES} copies of {workload.name}", ours, theirs, "plain CRIU")
+    floor = min(own.values) * math.ceil(_COPIES / cores())
+    return Row(f"Fork {_COPIES} copies of {workload.name}", ours, theirs, "plain CRIU", floor=floor)

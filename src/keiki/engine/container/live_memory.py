@@ -93,7 +93,8 @@ class LiveMemory:
     async def finish_copy(self, images: Path) -> None:
         """Call while the guest is still frozen after its dump."""
         assert self._copying
-        await self._copying
+        copying, self._copying = self._copying, None
+        await copying
         # Flags such as MAP_LOCKED and MAP_GROWSDOWN show only in the images.
         taken = {(r.pid, r.start, r.size) for r in (*self.loaded.regions, *self._skipped)}
         if unsuitable := taken - await in_thread(criu_images.plain_mappings, images):
@@ -102,8 +103,12 @@ class LiveMemory:
 
     async def settle(self) -> None:
         """Wait for a copy whose dump has failed."""
-        if self._copying:
-            await asyncio.gather(self._copying, return_exceptions=True)
+        copying, self._copying = self._copying, None
+        if copying:
+            await asyncio.gather(copying, return_exceptions=True)
+            # CRIU lets the guest go when it fails, so a page may have been written after it was
+            # looked at and before it was protected.
+            self._tracker.since = None
 
     def detach(self) -> Loaded:
         self._base = self.loaded

@@ -78,7 +78,9 @@ def make_plan(
         table.append(_REGION.pack(*own, *_borrowed(region, patches), 0))
         had, has = before != ABSENT, content.frames != ABSENT
         wanted = has & ~frames.same(content.frames, before)
-        if content.unwritten is not None:
+        # The holes of a borrowing region stand for data, and the kernel may fill one with zeros.
+        had_holes = inherited and base.regions[inherited.index].borrowing
+        if content.unwritten is not None and not had_holes:
             wanted &= ~(content.unwritten & had)
         new_pages += int(np.count_nonzero(wanted))
         steps += [_STEP.pack(_Step.DROP, index, *run, 0, 0, 0) for run in frames.runs(had & ~has)]
