@@ -29,7 +29,10 @@ class Question:
         async def one() -> None:
             await self.check(plain.ask(await source.restore(), self.port, self.path))
 
-        await asyncio.gather(*(one() for _ in range(count)))
+        # All end before a failure is raised, or a machine would start after its engine had closed.
+        for outcome in await asyncio.gather(*(one() for _ in range(count)), return_exceptions=True):
+            if outcome:
+                raise outcome
 
 
 async def in_keiki(

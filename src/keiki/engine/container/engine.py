@@ -59,6 +59,7 @@ class ContainerEngine:
     ) -> None:
         self._data_dir = data_dir.absolute()
         self._make_host = lambda: Host(self._data_dir, criu, runtime, plain=plain)
+        self._is_baseline = plain
         self.boot_version = f"{_BOOT_REVISION}-{runtime.digest}-{criu.version}"
         self._checkpoints: set[ContainerCheckpoint] = set()
         self._machines: set[ContainerMachine] = set()
@@ -153,7 +154,7 @@ class ContainerEngine:
             with nullcontext() if parking else metrics.PHASE_SECONDS.labels(phase).time():
                 await in_thread(berth.build)
                 if memory := checkpoint.manifest.memory:
-                    with host.headroom.taking(memory.plain_bytes):
+                    with host.headroom.taking(0 if self._is_baseline else memory.plain_bytes):
                         first = await restore(host, berth, zygote, wiring, parking)
                 else:
                     first = await boot(host, berth, wiring)
