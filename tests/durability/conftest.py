@@ -1,6 +1,7 @@
 import pytest
 
-from tests.durability.support import Client
+from tests.durability.support import Client, stored
+from tests.harness import wait_until
 
 
 @pytest.fixture(scope="package")
@@ -20,6 +21,8 @@ def keeper(_keeper):
     if not _keeper.running:
         _keeper.start()
     Client(_keeper).clear()
+    # Killed machines are cleared in the background, and the next test may count what is stored.
+    wait_until(lambda: stored(_keeper)[0] == 0, "the machines' folders to go")
 
 
 @pytest.fixture
