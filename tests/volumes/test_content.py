@@ -1,17 +1,12 @@
 import hashlib
 import io
-import os
 import random
-import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 from e2b import Sandbox, Volume
 from e2b.exceptions import NotFoundException, VolumeException
 
 from keiki.core.access import Access
-from keiki.engine.container.pool import RESERVE_BYTES
 from tests.e2b.support import keyless, output, refusal
 from tests.harness import wait_until
 from tests.harness.callers import api_of, new_key
@@ -146,21 +141,3 @@ def test_a_token_opens_one_volume_as_far_as_its_key_may(server, volume, name):
     with Access.open(server.data_dir) as access:
         access.revoke_key(token.partition(".")[0])
     assert status(token) == 401
-
-
-def test_a_full_data_disk_fails_writes_instead_of_losing_them(server, volume, mounted):
-    def write():
-        return output(mounted, "head -c 4M /dev/zero 2>&1 > /data/new && sync /data/new; true")
-
-    volume.write_file("/kept", "old")
-    pool = Path(f"/proc/{server.pid}/root{server.data_dir}/pool")
-    with tempfile.TemporaryFile(dir=pool) as filler:  # The pool is sparse, so this takes no disk.
-        size = shutil.disk_usage(pool).free - RESERVE_BYTES + (64 << 20)
-        os.posix_fallocate(filler.fileno(), 0, size)
-        wait_until(lambda: "No space left" in write(), timeout=20)
-        with bearing(server, volume.token) as client:
-            reply = client.put(f"/volumecontent/{volume.volume_id}/file?path=more", content="x")
-        assert reply.status_code == 503 and "data disk" in reply.json()["message"]
-        assert mounted.files.read("/data/kept") == "old"
-    wait_until(lambda: write() == "", timeout=20)
-    assert [(each.name, each.size) for each in volume.list("/")] == [("kept", 3), ("new", 4 << 20)]

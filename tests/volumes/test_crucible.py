@@ -62,6 +62,6 @@ def test_a_live_volume_is_cloned_and_a_detached_one_grows(crucible, name):
     assert code(crucible.post(f"/volumes/{name}/grow", json=bigger)) == (409, "in_use")
     assert crucible.post(f"/volumes/{name}-2/grow", json=bigger).json()["size_bytes"] == 64 << 20
     assert crucible.post(f"/volumes/{name}-2/grow", json=bigger).status_code == 400
-    script = "fallocate -l 40M /data/big && cat /data/file"
+    script = "head -c 40M /dev/zero > /data/big && cat /data/file"
     assert shell(crucible, with_volume(crucible, f"{name}-2"), script) == "before\n"
     assert shell(crucible, holder, script + "; cat /data/file") == "after\n"

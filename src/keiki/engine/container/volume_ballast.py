@@ -1,7 +1,8 @@
 """Makes volumes look full while the disk beneath their sparse images nearly is.
 
-Otherwise a guest's write would succeed, and be lost when it reached the image. The ballast is a
-file beside the folder that guests get. It takes a volume's free blocks and none of the pool's.
+Otherwise a guest's write would succeed, and be lost when it reached the image. The ballast is
+ext4's own reserve, raised to the whole volume. It stops only writes that need a new block, so every
+block that a file already has must be in the image, and in no other.
 """
 
 import logging
@@ -16,17 +17,25 @@ from typing import TypeVar
 
 from keiki.engine.container import linux
 from keiki.engine.container.pool import RESERVE_BYTES, Pool
-from keiki.errors import KeikiError
+from keiki.errors import HostError, KeikiError
 
 T = TypeVar("T")
 
-NAME = "ballast"
+_SETTINGS = Path("/sys/fs/ext4")
 _FASTEST_WRITER = 4 << 30
 """In bytes a second."""
 _LEAST_SECONDS, _MOST_SECONDS = 0.1, 1.0
 _UNWRITTEN = re.compile(r"^(?:Dirty|Writeback): +(\d+) kB", re.MULTILINE)
 
 _log = logging.getLogger(__name__)
+
+
+def require_control() -> None:
+    if os.statvfs("/sys").f_flag & os.ST_RDONLY:
+        raise HostError(
+            "Volumes could lose data on a full disk, since /sys is read-only",
+            hint="Run the server with /sys mounted writable.",
+        )
 
 
 class Ballast:
@@ -57,7 +66,7 @@ class Ballast:
             room = self._pool.free_bytes() - RESERVE_BYTES
             unwritten = sum(map(int, _UNWRITTEN.findall(linux.read_text("/proc/meminfo")))) << 10
             live = self._live() if room < unwritten else []
-            # The host's figure covers all disks, and a volume's also what a guest only reserved.
+            # The host's figure covers all disks.
             room -= min(unwritten, sum(self._on_each(live, self._not_in_image)))
             if room < 0:
                 self._on_each(live, self._load)
@@ -82,17 +91,19 @@ class Ballast:
         return results
 
     def _not_in_image(self, volume_id: str, top: Path) -> int:
-        ballast = (top / NAME).stat().st_blocks if (top / NAME).exists() else 0
-        blocks = self._image(volume_id).stat().st_blocks + ballast
-        return max(shutil.disk_usage(top).used - blocks * 512, 0)
+        return max(shutil.disk_usage(top).used - self._image(volume_id).stat().st_blocks * 512, 0)
 
     def _load(self, volume_id: str, top: Path) -> None:
         if volume_id not in self._loaded:
             _log.warning("Volume %s takes no more data until the data disk has room", volume_id)
             self._loaded.add(volume_id)
-        if free := shutil.disk_usage(top).free:
-            with linux.opened(top / NAME, os.O_WRONLY | os.O_CREAT) as fd:
-                os.posix_fallocate(fd, os.fstat(fd).st_size, free)
+        _reserve(top, os.statvfs(top).f_blocks)
 
     def _unload(self, volume_id: str, top: Path) -> None:
-        (top / NAME).unlink(missing_ok=True)
+        _reserve(top, 0)
+
+
+def _reserve(top: Path, blocks: int) -> None:
+    device = top.stat().st_dev
+    name = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").readlink().name
+    (_SETTINGS / name / "reserved_clusters").write_text(str(blocks))

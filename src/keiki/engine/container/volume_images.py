@@ -1,9 +1,10 @@
 """Each volume is a sparse ext4 image in the pool.
 
-That gives it a hard size on any kernel, with or without quotas, and makes a clone one reflink.
+That gives it a hard size on any kernel, with or without quotas, and makes a clone atomic.
 Guests reach it through the kernel's ext4 only, and never see the image.
 """
 
+import mmap
 import os
 import subprocess
 import threading
@@ -13,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from keiki.engine.container import linux, volume_ballast
+from keiki.engine.container import frames, linux, volume_ballast
 from keiki.engine.container.pool import Pool, mount_image, run
 from keiki.engine.container.threads import in_thread, to_completion
 from keiki.engine.container.volume_files import DEFAULT_OWNER, FOLDER_MODE, VolumeFiles
@@ -23,6 +24,13 @@ ROOT_PREFIX = "volume-"
 """Guests get the image's folder of this name and the ID, so a mount table names its volumes."""
 _BLOCK = 4096
 _KEPT_MOUNTED = 32
+# Without extents there is no `fallocate`, which would promise blocks that the pool may lack.
+_LAYOUT = ("-b", str(_BLOCK), "-i", "8192", "-I", "256", "-m", "0", "-O", "^extent,^64bit")
+# No room is kept for such a file's block map, so on a full volume a delayed write retries for ever.
+_MOUNT_OPTIONS = "discard,nodelalloc,errors=remount-ro"
+# From this size on the usual journal is larger, up to 1 GiB, and the ballast does not hold it back.
+_LARGE, _LARGE_JOURNAL = 1 << 30, ("-J", "size=16")
+_PIECE_BYTES = 8 << 20
 
 
 @dataclass
@@ -130,14 +138,29 @@ class VolumeImages:
             os.fsync(fd)
 
     def _create(self, volume_id: str, size: int) -> None:
+        volume_ballast.require_control()
         with self._drafted(volume_id) as (draft, fd):
             os.ftruncate(fd, size - size % _BLOCK)
-            layout = ["-b", str(_BLOCK), "-i", "8192", "-I", "256", "-m", "0"]
-            run("mkfs.ext4", "-qF", *layout, "-E", "lazy_journal_init=1", draft)
+            journal = _LARGE_JOURNAL if size >= _LARGE else ()
+            run("mkfs.ext4", "-qF", *_LAYOUT, *journal, "-E", "lazy_journal_init=1", draft)
 
     def _clone(self, source_id: str, volume_id: str) -> None:
-        with self.mounted(source_id) as root, self._drafted(volume_id) as (_, fd):
-            self._copy(source_id, root, fd)
+        with self._drafted(volume_id) as (draft, fd):
+            with self.mounted(source_id) as root:
+                self._copy(source_id, root, fd)
+            self._unshare(draft)
+
+    def _unshare(self, image: Path) -> None:
+        """Rewrite each block now. A guest that did so later could not be told of a full disk."""
+        buffer = memoryview(mmap.mmap(-1, _PIECE_BYTES))
+        with linux.opened(image, os.O_RDWR | os.O_DIRECT) as fd:
+            extents = list(frames.extents(fd, 0, os.fstat(fd).st_size))
+            left = sum(size for _, _, size, _ in extents)
+            for start, _, size, _ in extents:
+                for offset in range(start, start + size, _PIECE_BYTES):
+                    self._pool.require_room(left)
+                    count = os.preadv(fd, [buffer[: start + size - offset]], offset)
+                    left -= os.pwrite(fd, buffer[:count], offset)
 
     def _grow(self, volume_id: str, size: int) -> None:
         """It works on a copy, since a resize that is cut short ruins a file system."""
@@ -179,9 +202,8 @@ class VolumeImages:
             if not self._image(volume_id).exists():
                 raise NotFoundError("The volume's data is missing from the data folder")
             top.mkdir(0o700, exist_ok=True)
-            mount_image(self._image(volume_id), top, "ext4", "discard,errors=remount-ro")
+            mount_image(self._image(volume_id), top, "ext4", _MOUNT_OPTIONS)
             use.mounted = True
-            (top / volume_ballast.NAME).unlink(missing_ok=True)
         if not root.exists():
             if cloned := next(top.glob(f"{ROOT_PREFIX}*"), None):
                 return cloned.rename(root)
