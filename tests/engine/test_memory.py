@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from keiki.engine.container import frames, guest_processes, linux
+from tests.harness import wait_until
 
 CHURN = Path(__file__).with_name("memory_churn.py")
 HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 30)]
@@ -89,6 +91,31 @@ async def test_a_large_heap_that_changes_while_it_is_copied(bench, tmp_path):
         await copy.kill()
     last.release()
     assert source.machine.berth.write_tracker.active
+
+
+async def test_a_write_just_after_a_failed_dump_reaches_the_copy(bench, tmp_path, monkeypatch):
+    source = await bench.boot(tmp_path)
+    await source.serve_bare(Path(__file__).with_name("corked_heap.py"))
+    address, _ = await source.ask("look")
+    first = await source.capture()
+    tracker = source.machine.berth.write_tracker
+    protect = tracker.protect
+    assert tracker.active
+
+    def protect_late(pid, pagemap, start, size):
+        """The page has been found unwritten. CRIU now fails, and so lets the guest write it."""
+        if start <= address < start + size and tracker.tracks(pid):
+            monkeypatch.undo()
+            os.kill(pid, signal.SIGUSR1)
+            with linux.opened(f"/proc/{pid}/mem", os.O_RDONLY) as memory:
+                wait_until(lambda: os.pread(memory, 1, address) == b"\2", "the guest's write")
+        protect(pid, pagemap, start, size)
+
+    assert await source.ask("cork") == [address, 1]
+    monkeypatch.setattr(tracker, "protect", protect_late)
+    (copy,) = await source.fork()
+    first.release()
+    assert await copy.ask("look") == await source.ask("look") == [address, 2]
 
 
 async def test_a_small_change_takes_little_memory_and_disk(bench, tmp_path):
