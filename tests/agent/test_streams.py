@@ -122,7 +122,7 @@ async def test_output_that_a_pause_keeps_is_not_also_given_to_the_old_stream(gue
 
 
 async def test_a_copy_of_a_flood_loses_nothing_that_its_pipe_held(guests, guest):
-    stream = await guest.start("seq 310000 >/tmp/all; exec cat /tmp/all")
+    stream = await guest.start("seq 450000 >/tmp/all; exec cat /tmp/all")
     output = await take(stream, 1)
 
     async def is_blocked():
@@ -133,7 +133,7 @@ async def test_a_copy_of_a_flood_loses_nothing_that_its_pipe_held(guests, guest)
     assert int(await guest.shell(f'python3 -Sc "{size}"')) > 64 << 10
     copy = await guests.fork(guest)
     for each in (stream, await copy.agent.attach(stream.pid)):
-        assert (output + (await rest(each))[0] == numbers(1, 310000)) is True
+        assert (output + (await rest(each))[0] == numbers(1, 450000)) is True
 
 
 async def test_a_kill_returns_once_the_command_is_gone(guest):

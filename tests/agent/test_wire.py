@@ -119,7 +119,7 @@ def test_a_reader_gets_exact_output_or_is_told_that_it_fell_behind(steps):
         elif step == "read" and argument in offsets:
             offset = offsets[argument]
             try:
-                records = buffer.read(argument)
+                records = b"".join(buffer.read(argument))
             except Refusal:
                 assert len(written) - offset > lag
                 continue

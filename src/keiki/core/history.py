@@ -15,6 +15,7 @@ MAX_ENDED = 10_000
 MAX_ENDED_LOG_BYTES = 256 * 1024 * 1024
 TAIL_BYTES = 64 * 1024
 _MAX_EVENT_CHARACTERS = 4096
+_MAX_RECORD_BYTES = 256 * 1024  # A log is cut by whole records.
 _RECORD_OVERHEAD = 64  # Counted with each record, so that tiny ones are bounded too.
 
 
@@ -28,7 +29,7 @@ class Log:
     end: int = 0
     cause: str | None = None
 
-    def append(self, source: LogSource, stream: LogStream, data: bytes) -> None:
+    def append(self, source: LogSource, stream: LogStream, data: bytes | memoryview) -> None:
         if self.cause is not None:
             return
         self.end += len(data) + _RECORD_OVERHEAD
@@ -50,7 +51,9 @@ class Log:
         self.event(f"exec: {shlex.join(command.argv)}", "exec")
 
     def output(self, pid: int, output: Output) -> None:
-        self.append("exec", "stderr" if output.channel == "stderr" else "stdout", output.data)
+        stream: LogStream = "stderr" if output.channel == "stderr" else "stdout"
+        for start in range(0, len(output.view), _MAX_RECORD_BYTES):
+            self.append("exec", stream, output.view[start : start + _MAX_RECORD_BYTES])
 
     def exited(self, pid: int, exit: Exit) -> None:
         self.event(f"exit {exit.code}", "exec")

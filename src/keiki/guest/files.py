@@ -37,7 +37,7 @@ class Download:
             pieces.append(piece)
             wanted -= len(piece)
             self._offset += len(piece)
-        call.reply_body = b"".join(pieces)
+        call.reply_body = pieces
         done = wanted > 0 or self._offset == self._stop
         if done:
             call.release()

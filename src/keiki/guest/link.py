@@ -21,7 +21,7 @@ from keiki.guest.session import Session
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     from keiki.guest.session import Operation
 
@@ -92,8 +92,8 @@ class Link:
         else:
             raise ProtocolError(f"a frame of kind {kind} is out of place")
 
-    def _send(self, kind: int, number: int, head: bytes, body: bytes) -> None:
-        (self._held or self._outbox).put(kind, number, head, body)
+    def _send(self, kind: int, number: int, head: bytes, body: Sequence[bytes]) -> None:
+        (self._held or self._outbox).put(kind, number, head, *body)
         if self._held is None:
             self._flush()
 

@@ -160,7 +160,7 @@ class Subscription:
         while not (records := process.output.read(self)) and process.exit is None:
             await process.changed
         call.reply_body = records
-        return process.exit if offset + len(records) == process.output.end else None
+        return process.exit if offset + sum(map(len, records)) == process.output.end else None
 
     def close(self, offset: int | None = None, finished: bool = False, kill: bool = False) -> None:
         process = self._process

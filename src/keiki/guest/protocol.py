@@ -44,7 +44,8 @@ CHUNK = 512 << 10
 CHANNELS = ("stdout", "stderr", "pty")
 RECORD = Struct("<BI")
 """Precedes each piece of a command's output: its channel and its length."""
-MAX_RECORD = 256 << 10
+MAX_RECORD = MAX_BODY - 4096
+"""A flood is read a whole pipe at a time, so that its writer never waits for the pipe's lock."""
 MAX_RECORDS = 512
 """In one reply."""
 _READ_AHEAD = 4096
@@ -115,11 +116,11 @@ class Outbox:
         self._buffers: list[bytes | memoryview] = []
         self.size = 0
 
-    def put(self, kind: int, number: int, head: bytes = b"", body: bytes = b"") -> None:
-        self._buffers.append(HEADER.pack(kind, number, len(head), len(body)) + head)
-        self.size += HEADER.size + len(head) + len(body)
-        if body:
-            self._buffers.append(body)
+    def put(self, kind: int, number: int, head: bytes = b"", *body: bytes) -> None:
+        body_size = sum(map(len, body))
+        self._buffers.append(HEADER.pack(kind, number, len(head), body_size) + head)
+        self._buffers += filter(None, body)
+        self.size += HEADER.size + len(head) + body_size
 
     def flush(self, connection: socket) -> bool:
         """Send what fits. True if nothing is left."""

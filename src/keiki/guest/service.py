@@ -158,7 +158,8 @@ class Service:
         self._require_spec()
         while wait and self._log.next_seq <= max(from_seq, self._log.first_seq):
             await self._log.grown
-        result, call.reply_body = self._log.read(from_seq, max_bytes)
+        result, data = self._log.read(from_seq, max_bytes)
+        call.reply_body = [data]
         return result
 
     def _require_spec(self) -> None:

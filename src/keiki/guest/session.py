@@ -9,7 +9,7 @@ from keiki.guest.protocol import FAILURE, MAX_HEAD, REPLY, Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Iterator, Mapping
+    from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
     from typing import Any, Protocol
 
     Operation = Callable[..., Awaitable[object]]
@@ -42,7 +42,7 @@ class Call:
         self.number = number
         """The handle that this call opens or continues."""
         self.body = body
-        self.reply_body = b""
+        self.reply_body: Sequence[bytes] = ()
 
     def keep(self, handle: Handle) -> None:
         self._handles[self.number] = handle
@@ -79,7 +79,9 @@ class Pages:
 
 class Session:
     def __init__(
-        self, operations: Mapping[str, Operation], send: Callable[[int, int, bytes, bytes], None]
+        self,
+        operations: Mapping[str, Operation],
+        send: Callable[[int, int, bytes, Sequence[bytes]], None],
     ) -> None:
         self._operations = operations
         self._send = send
@@ -93,7 +95,7 @@ class Session:
     def close(self, number: int, head: bytes) -> None:
         if task := self._tasks.pop(number, None):
             task.cancel()
-            self._send(FAILURE, number, codec.encode(["closed", "The call was cancelled"]), b"")
+            self._send(FAILURE, number, codec.encode(["closed", "The call was cancelled"]), ())
         if handle := self._handles.pop(number, None):
             handle.close(**codec.decode(head))
 
@@ -112,7 +114,7 @@ class Session:
         except Exception as error:
             call.release()
             code, message = explain(error)
-            kind, reply, call.reply_body = FAILURE, codec.encode([code, message[:8192]]), b""
+            kind, reply, call.reply_body = FAILURE, codec.encode([code, message[:8192]]), ()
         del self._tasks[number]
         self._send(kind, number, reply, call.reply_body)
 

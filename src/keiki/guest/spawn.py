@@ -13,7 +13,7 @@ from time import monotonic, time
 
 from keiki.guest import libc, loop
 from keiki.guest.accounts import read_small
-from keiki.guest.protocol import MAX_RECORD, Refusal
+from keiki.guest.protocol import MAX_BODY, MAX_RECORD, Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _prctl, _SET_DUMPABLE = libc.function("prctl"), 4
 _ROOT_IDS = 0, 0, [0]
 _TIOCSCTTY, _TIOCSWINSZ, _FIONREAD = 0x540E, 0x5414, 0x541B
 _PIPE_BYTES, _TERMINAL_BYTES = 64 << 10, 128 << 10
-_MAX_WIDE_PIPES = 16
+_MAX_WIDE_PIPES = 8
 """The kernel gives a user 64 MiB of pipes, and those are for the guest's own programs."""
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()
@@ -86,7 +86,7 @@ class Child:
             if its_channel == channel and fd not in _wide_pipes:
                 _wide_pipes.add(fd)
                 try:  # noqa: SIM105
-                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, 2 * MAX_RECORD)
+                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, MAX_BODY)
                 except OSError:
                     pass
 

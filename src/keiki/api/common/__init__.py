@@ -8,6 +8,7 @@ from keiki.api.common.listener import CORE, make_listener
 from keiki.api.common.problems import Problem, StatusError, problem_of
 from keiki.api.common.routes import Access, Call, Reply, RouteTable
 from keiki.api.common.runner import Runner
+from keiki.api.common.scatter import Parts, write_parts
 
 __all__ = [
     "CORE",
@@ -15,6 +16,7 @@ __all__ = [
     "Access",
     "Call",
     "Dialect",
+    "Parts",
     "Problem",
     "Reply",
     "RouteTable",
@@ -30,4 +32,5 @@ __all__ = [
     "problem_of",
     "read_json",
     "refuse_foreign",
+    "write_parts",
 ]

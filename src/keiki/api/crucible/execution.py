@@ -6,12 +6,21 @@ Each starts the command with `kill_on_close`, so leaving its stream early kills 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from aiohttp import WSCloseCode, WSMsgType, web
 from pydantic import BaseModel, Field, TypeAdapter
 
-from keiki.api.common import MAX_JSON_BYTES, Call, RouteTable, StatusError, parse_json
+from keiki.api.common import (
+    MAX_JSON_BYTES,
+    Call,
+    Parts,
+    RouteTable,
+    StatusError,
+    parse_json,
+    write_parts,
+)
 from keiki.api.common.hijack import hijacked, input_held
 from keiki.api.crucible import frames
 from keiki.api.crucible.dialect import SandboxId
@@ -80,7 +89,7 @@ async def exec_command(
         return web.Response(body=_failure(error), content_type=OCTET_STREAM)
     async with process:
         await response.prepare(call.request)
-        await response.write_eof(await _relay_output(process, response.write))
+        await response.write_eof(await _relay_output(process, partial(write_parts, call.request)))
     return response
 
 
@@ -177,7 +186,7 @@ async def _converse(
     agent: Agent, process: ProcessStream, received: AsyncIterator[bytes], send: Send
 ) -> None:
     """Relay both ways, until the command ends or the client leaves or breaks the framing."""
-    output = asyncio.create_task(_relay_output(process, send))
+    output = asyncio.create_task(_relay_output(process, lambda parts: send(b"".join(parts))))
     stdin = asyncio.create_task(_relay_input(agent, process.pid, received))
     try:
         await asyncio.wait((output, stdin), return_when=asyncio.FIRST_COMPLETED)
@@ -191,15 +200,15 @@ async def _converse(
         await send(last_frame)
 
 
-async def _relay_output(process: ProcessStream, send: Send) -> bytes:
+async def _relay_output(process: ProcessStream, send: Callable[[Parts], Awaitable[None]]) -> bytes:
     """Send the output, and return the exit frame with the output that came with it."""
     arrived: list[bytes | memoryview] = []
     try:
         while isinstance(item := await anext(process), Output):
             kind = frames.STDERR if item.channel == "stderr" else frames.STDOUT
-            arrived += frames.pieces(kind, item.data)
+            arrived += frames.pieces(kind, item.view)
             if not process.ready:
-                await send(b"".join(arrived))
+                await send(arrived)
                 arrived.clear()
     except KeikiError as error:
         return _failure(error)

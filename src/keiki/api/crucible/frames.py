@@ -15,7 +15,7 @@ def frame(kind: int, payload: bytes) -> bytes:
     return HEADER.pack(kind, len(payload)) + payload
 
 
-def pieces(kind: int, data: bytes) -> Iterator[bytes | memoryview]:
+def pieces(kind: int, data: bytes | memoryview) -> Iterator[bytes | memoryview]:
     """Headers and payloads in turn, for `data` of any size."""
     for start in range(0, len(data), MAX_PAYLOAD):
         payload = memoryview(data)[start : start + MAX_PAYLOAD]

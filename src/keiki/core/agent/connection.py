@@ -29,6 +29,8 @@ _MAX_ABANDONED_BYTES = 64 << 20
 _MAX_FRAMING_BYTES = 8 << 20
 """What may be queued besides the open calls themselves: their headers, and CLOSE frames."""
 _CHECKS_PER_DEADLINE = 4
+_READS_PER_FRAME = 3
+"""A large frame's header, head and body are read one by one, in one turn of the loop."""
 _RETRY_CONNECT = 0.02
 
 _encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -303,11 +305,16 @@ class Connection:
         self._writing = writing
 
     def _receive(self) -> None:
-        assert self._socket is not None
         try:
-            data = channel.receive(self._socket, self._parser.read_size)
-            for frame in self._parser.feed(data):
-                self._deliver(*frame)
+            for _ in range(_READS_PER_FRAME):
+                assert self._socket is not None
+                data = channel.receive(self._socket, self._parser.read_size)
+                delivered = False
+                for frame in self._parser.feed(data):
+                    self._deliver(*frame)
+                    delivered = True
+                if delivered or not data:
+                    break
         except BlockingIOError:
             pass
         except OSError:

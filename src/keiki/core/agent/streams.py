@@ -103,7 +103,7 @@ class ProcessStream(Stream[Output | Exit]):
     async def __anext__(self) -> Output | Exit:
         item = await super().__anext__()
         if isinstance(item, Output):
-            self._offset += RECORD.size + len(item.data)
+            self._offset += RECORD.size + len(item.view)
             if self._observation:
                 self._observation.output(item, self._offset)
             if not self._items:
@@ -139,7 +139,7 @@ class ProcessStream(Stream[Output | Exit]):
         if self._closed:
             return
         self._requests.clear()
-        records, position = call.body, 0
+        records, position = memoryview(call.body), 0
         while position + RECORD.size < len(records) and len(self._items) < MAX_RECORDS:
             channel, size = RECORD.unpack_from(records, position)
             if channel >= len(_CHANNELS) or not size:

@@ -78,7 +78,12 @@ class ProcessInfo:
 @dataclass(frozen=True)
 class Output:
     channel: Channel
-    data: bytes
+    view: bytes | memoryview
+    """Part of the agent's reply, which spares a flood a copy."""
+
+    @property
+    def data(self) -> bytes:
+        return bytes(self.view)
 
 
 @dataclass(frozen=True)

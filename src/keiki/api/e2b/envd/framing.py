@@ -12,16 +12,20 @@ END_OF_STREAM = 2
 _HEADER = struct.Struct(">BI")
 
 Payload = bytes | tuple[bytes, ...]
-"""A large one comes in parts, so that it is copied once."""
+"""A large one comes in parts, so that it is not copied."""
 
 
 class Readable(Protocol):
     async def readexactly(self, n: int) -> bytes: ...
 
 
-def frame(payload: Payload, flags: int = MESSAGE) -> bytes:
+def frame_parts(payload: Payload, flags: int = MESSAGE) -> tuple[bytes, ...]:
     parts = (payload,) if isinstance(payload, bytes) else payload
-    return b"".join((_HEADER.pack(flags, sum(map(len, parts))), *parts))
+    return _HEADER.pack(flags, sum(map(len, parts))), *parts
+
+
+def frame(payload: Payload, flags: int = MESSAGE) -> bytes:
+    return b"".join(frame_parts(payload, flags))
 
 
 async def read_frames(source: Readable, max_bytes: int) -> AsyncIterator[bytes]:

@@ -55,7 +55,8 @@ async def _events(
                 continue
         # What arrived together leaves as one event, which also spares the client.
         for channel, pieces in groupby(arrived, lambda piece: piece.channel):
-            data = b64encode(b"".join(piece.data for piece in pieces))
+            views = [piece.view for piece in pieces]
+            data = b64encode(b"".join(views) if views[1:] else views[0])
             yield b'{"event":{"data":{"%b":"' % channel.encode(), data, b'"}}}'
         arrived.clear()
         if isinstance(item, Output):

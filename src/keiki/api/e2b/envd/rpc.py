@@ -15,10 +15,11 @@ from keiki.api.common import (
     StatusError,
     parse_json,
     problem_of,
+    write_parts,
 )
 from keiki.api.e2b.envd.access import Visit, by_token
 from keiki.api.e2b.envd.errors import stream_error
-from keiki.api.e2b.envd.framing import END_OF_STREAM, Payload, frame, read_frames
+from keiki.api.e2b.envd.framing import END_OF_STREAM, Payload, frame, frame_parts, read_frames
 from keiki.core.agent import Stream
 from keiki.errors import InvalidError
 
@@ -123,7 +124,7 @@ async def respond(visit: Visit, replies: AsyncGenerator[Payload, None]) -> web.S
             async for reply in replies:
                 # Not sooner: a client may stop sending its request once a reply has begun.
                 await response.prepare(request)
-                await response.write(frame(reply))
+                await write_parts(request, frame_parts(reply))
     except ConnectionError:
         return response
     except Exception as error:
