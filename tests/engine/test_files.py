@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from keiki.engine.container import large_trees
+
 CHURN = Path(__file__).with_name("file_churn.py")
-HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(2, 40)]
+HEAVY_SEEDS = [pytest.param(n, n % 2 == 1, marks=pytest.mark.heavy) for n in range(2, 40)]
 
 
 def model(folder, lines):
@@ -20,8 +22,10 @@ def model(folder, lines):
     return json.loads(said.splitlines()[-1])
 
 
-@pytest.mark.parametrize("seed", [0, 1, *HEAVY_SEEDS])
-async def test_random_changes_across_captures(bench, tmp_path, seed):
+@pytest.mark.parametrize(("seed", "helpers"), [(0, False), (1, False), (2, True), *HEAVY_SEEDS])
+async def test_random_changes_across_captures(bench, tmp_path, monkeypatch, seed, helpers):
+    if helpers:
+        monkeypatch.setattr(large_trees, "ENTRIES_PER_HELPER", 1)
     draw = random.Random(seed)
     template = [f"change {seed} 150", "close"]
     model(tmp_path / "root/work", template)

@@ -22,7 +22,7 @@ _COPY_UP_TO = 64 << 10
 @dataclass(slots=True)
 class Entry:
     status: os.stat_result | None
-    """None for a name to hide with a whiteout."""
+    """None for a name to hide with a whiteout, or for a folder that is filled later."""
     children: dict[str, "Entry"] | None = None
     marks: dict[str, bytes] = field(default_factory=dict)
     """The overlay attributes that the copy gets. The original's are never copied."""
@@ -57,6 +57,8 @@ class Copier:
                 self.copy_leaf(source, target, entry, (*path, name))
                 continue
             os.mkdir(name, 0o700, dir_fd=target)
+            if entry.status is None:
+                continue
             with linux.opened(name, FOLDER, source) as a, linux.opened(name, FOLDER, target) as b:
                 self.fill(a, b, entry, (*path, name))
         # Last, or the children would inherit its default ACL and change its time.
@@ -74,9 +76,17 @@ class Copier:
             finally:
                 os.close(fd)
         elif stat.S_ISREG(status.st_mode):
-            with linux.opened(name, READ, source) as a, linux.opened(name, _CREATE, target) as b:
-                _copy_data(a, b, status.st_size)
-                copy_metadata(a, b, entry)
+            # Not `linux.opened`, which would take as long as all the other Python here.
+            original = os.open(name, READ, dir_fd=source)
+            try:
+                copy = os.open(name, _CREATE, status.st_mode & 0o777, dir_fd=target)
+                try:
+                    _copy_data(original, copy, status.st_size)
+                    copy_metadata(original, copy, entry)
+                finally:
+                    os.close(copy)
+            finally:
+                os.close(original)
         else:
             _copy_special(source, target, name, status)
 
@@ -92,14 +102,17 @@ def _copy_data(source: int, target: int, size: int) -> None:
 
 def copy_metadata(source: int, target: int, entry: Entry) -> None:
     assert entry.status
-    os.fchown(target, entry.status.st_uid, entry.status.st_gid)  # first: it clears setuid
-    os.fchmod(target, stat.S_IMODE(entry.status.st_mode))
+    wanted, made = entry.status, os.fstat(target)  # Each change costs a transaction.
+    if (made.st_uid, made.st_gid) != (wanted.st_uid, wanted.st_gid):
+        os.fchown(target, wanted.st_uid, wanted.st_gid)  # first: it clears setuid
+    if made.st_mode != wanted.st_mode:
+        os.fchmod(target, stat.S_IMODE(wanted.st_mode))
     for name in os.listxattr(source):
         if not name.startswith("trusted."):
             os.setxattr(target, name, os.getxattr(source, name))
     for name, value in entry.marks.items():
         os.setxattr(target, name, value)
-    os.utime(target, ns=(entry.status.st_atime_ns, entry.status.st_mtime_ns))
+    os.utime(target, ns=(wanted.st_atime_ns, wanted.st_mtime_ns))
 
 
 def _copy_special(source: int, target: int, name: str, status: os.stat_result) -> None:

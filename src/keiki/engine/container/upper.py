@@ -5,8 +5,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from keiki.engine.container import overlay_index, seed, upper_changes
-from keiki.engine.container.file_tree import Entry, copy_tree
+from keiki.engine.container import large_trees, overlay_index, seed, upper_changes
+from keiki.engine.container.file_tree import Entry
 from keiki.engine.container.layers import Layers, Stack
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.threads import in_thread
@@ -90,5 +90,5 @@ class Upper:
         if wanted is None:
             return scan, beneath
         self._layers.files(layer).mkdir(parents=True)
-        copy_tree(self.files, self._layers.files(layer), wanted)
+        large_trees.copy(self.files, self._layers.files(layer), wanted)
         return scan, (layer, *beneath)
