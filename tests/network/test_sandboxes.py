@@ -8,7 +8,7 @@ import socket
 
 import pytest
 from aiohttp import web
-from e2b import ALL_TRAFFIC, CommandExitException, Secret, Template
+from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, Secret, Template
 
 from keiki.core.policy import Policy
 from keiki.engine.interface import Resources
@@ -70,6 +70,51 @@ def test_an_egress_proxy_is_inherited_and_its_password_never_shown(create, onlin
     copy.update_network({})
     assert curl(copy, "https://web.test") == f"web.test at {WEB} for {HOST}"
     assert internet.tunnelled == [(WEB, 443)]
+
+
+def test_an_egress_proxys_password_is_in_no_record_reply_event_or_log(start_server, internet):
+    server, password = start_server("--log-level", "debug"), "correct-horse-battery"
+    proxy = {"address": f"other.test:{SOCKS_PORT}", "username": "user", "password": password}
+    created = Sandbox.create(network={"egress_proxy": proxy}, **server.sdk)
+    updated = Sandbox.create(**server.sdk)
+    updated.update_network({"egress_proxy": proxy})
+    assert isinstance(curl(updated, WEB), int)
+    wait_until(lambda: "refused the username or password" in log_of(server, updated))
+    created.create_snapshot()
+    created.fork(count=1)
+    created.pause()
+
+    own = f"/sandboxes/{updated.sandbox_id}"
+    paths = own, f"/v2{own}/logs", "/v2/sandboxes", "/snapshots", "/events/sandboxes"
+    replies = [server.api.get(path).raise_for_status() for path in paths]
+    for bad in {"address": None}, {"username": ""}, {"password": [password]}:
+        replies.append(server.api.put(f"{own}/network", json={"egressProxy": proxy | bad}))
+        assert replies[-1].status_code == 400
+    stored = b"".join(file.read_bytes() for file in server.data_dir.glob("keiki.db*"))
+    assert proxy["address"].encode() in stored and password.encode() not in stored
+    assert not any(password in text for text in (server.log, *(each.text for each in replies)))
+
+
+def test_an_egress_proxys_password_outlives_the_server_and_needs_its_key(start_server, internet):
+    server = start_server()
+    proxy = {"address": f"other.test:{SOCKS_PORT}", "username": "user", "password": "password"}
+    sandbox = Sandbox.create(network={"egress_proxy": proxy}, **server.sdk)
+    sandbox.pause()
+    key = server.data_dir / "secrets.key"
+    aside = key.rename(key.with_suffix(".aside"))
+    server.restart()
+    sandbox.connect()
+    assert isinstance(curl(sandbox, "http://web.test"), int)
+    wait_until(lambda: "its password cannot be read" in log_of(server, sandbox))
+    aside.rename(key)
+
+    echo = f"exec 3<>/dev/tcp/{WEB}/{ECHO_PORT}; while read s; do echo $s >&3; head -1 <&3; done"
+    talk = sandbox.commands.run(f"{echo} > heard", background=True, stdin=True)
+    for word in "before", "after":  # Setting the same proxy again cuts no connection.
+        sandbox.commands.send_stdin(talk.pid, f"{word}\n")
+        wait_until(lambda word=word: word in sandbox.commands.run("cat heard; true").stdout)
+        sandbox.update_network({"egress_proxy": proxy})
+    assert internet.tunnelled[-1] == (WEB, ECHO_PORT)
 
 
 def test_an_egress_proxy_carries_a_secret_inside_tls_only(create, online, internet, monkeypatch):

@@ -47,6 +47,7 @@ from keiki.core.records import (
 from keiki.core.sandbox import Sandbox
 from keiki.core.secrets.injector import Injector
 from keiki.core.secrets.keeper import Secrets
+from keiki.core.secrets.proxy_passwords import ProxyPasswords
 from keiki.core.settings import BaseRoot, Settings
 from keiki.core.snapshots import Snapshots, Stored, snapshot_of
 from keiki.core.states import State
@@ -80,6 +81,7 @@ class Core:
     """Templates and images."""
     volumes: Volumes
     secrets: Secrets
+    _proxy_passwords: ProxyPasswords
 
     def __init__(
         self,
@@ -135,6 +137,8 @@ class Core:
             egress = await stack.enter_async_context(Egress.open(settings.perimeter))
             core = cls(engine, egress, settings, access, journal, tasks, events)
             core.secrets = Secrets(database, vault, tasks)
+            core._proxy_passwords = ProxyPasswords(vault)
+            egress.unseal_with(core._proxy_passwords.unseal)
             injector = Injector(core.secrets, core._supervisor.instances, settings, data_dir)
             egress.interceptor, egress.interceptor_certificate = (
                 injector.serve,
@@ -418,6 +422,7 @@ class Core:
         if network.proxy:
             await socks.check(self.settings.perimeter, network.proxy)
         await (self._awake(instance, caller) if sandbox.parked else instance.settle())
+        network = self._proxy_passwords.seal(network, sandbox.network.proxy)
         await asyncio.shield(self._supervisor.set_network(instance, network))
 
     async def set_paused_retention(
@@ -613,6 +618,7 @@ class Core:
     async def _create(
         self, caller: Principal, spec: SandboxSpec, idempotency: tuple[str, str] | None = None
     ) -> str:
+        spec = replace(spec, network=self._proxy_passwords.seal(spec.network))
         if spec.mounts:
             spec = replace(spec, mounts=await self.volumes.resolve(caller, spec.mounts))
         name = spec.template

@@ -15,7 +15,7 @@ from keiki.network.chains import Chains, NamedAddresses
 from keiki.network.dns_proxy import DnsProxy
 from keiki.network.link import Link, Switchboard
 from keiki.network.perimeter import Perimeter
-from keiki.network.policy import Network
+from keiki.network.policy import EgressProxy, Network
 from keiki.network.proxy import Interceptor, Proxy
 from keiki.network.ranges import Ranges
 from keiki.network.router import Router
@@ -67,6 +67,10 @@ class Egress:
     @interceptor.setter
     def interceptor(self, interceptor: Interceptor | None) -> None:
         self._proxy.interceptor = interceptor
+
+    def unseal_with(self, unseal: Callable[[EgressProxy], EgressProxy]) -> None:
+        """It gives an egress proxy its password back for each login, or raises HostError."""
+        self._proxy.unseal = unseal
 
     async def _open(self, stack: AsyncExitStack) -> None:
         router = self._router

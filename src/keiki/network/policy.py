@@ -52,6 +52,8 @@ class EgressProxy:
     address: str
     username: str = ""
     password: str = field(default="", repr=False)
+    sealed_password: str = field(default="", repr=False)
+    """A sandbox's or a snapshot's record holds this in place of `password`."""
 
     @property
     def place(self) -> tuple[str, int]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 
+from keiki.errors import HostError
 from keiki.network import hello, refusals, socks
 from keiki.network.dns_proxy import DnsProxy
 from keiki.network.link import Link
@@ -55,6 +56,7 @@ class Proxy:
         self._dns = dns
         self._perimeter = perimeter
         self.interceptor: Interceptor | None = None
+        self.unseal: Callable[[EgressProxy], EgressProxy] = lambda proxy: proxy
 
     async def serve(self, client: socket.socket) -> None:
         link = self._links[client.getpeername()[0]]
@@ -118,11 +120,17 @@ class Proxy:
         self, tunnel: EgressProxy, link: Link, host: str, port: int
     ) -> socket.socket:
         try:
-            return await socks.dial(self._perimeter, tunnel, host, port)
+            return await socks.dial(self._perimeter, self._with_password(tunnel), host, port)
         except OSError as error:
             cause = str(error) or "it timed out"
             link.report(f"the egress proxy {tunnel.address} gave no way to {host}:{port}: {cause}")
             raise
+
+    def _with_password(self, tunnel: EgressProxy) -> EgressProxy:
+        try:
+            return self.unseal(tunnel)
+        except HostError as error:
+            raise PermissionError(f"its password cannot be read. {error}") from None
 
 
 def _rules_for(link: Link, name: str | None) -> tuple[HeaderRule, ...]:
