@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from keiki.engine.container.linux import boot_id
 from tests.durability import support
 from tests.harness import Server, keiki, wait_until
+from tests.harness.server import KEIKI
 
 
 def test_a_host_crash_keeps_what_was_stored_and_names_what_ran(keeper, client, isolation):
@@ -67,6 +68,28 @@ def test_stop_with_pause_parks_everything_until_it_is_used(keeper, client):
     client.pause(kept_paused)
     reply = keeper.crucible.post(f"/sandboxes/sbx_{kept_paused}/exec", json={"cmd": ["true"]})
     assert reply.status_code == 409
+
+
+@pytest.mark.parametrize("comes_up", [True, False])
+def test_stop_with_pause_waits_for_a_server_that_is_not_ready(keeper, client, comes_up):
+    """As when a host is rebooted just after the service was restarted."""
+    sandbox, secret = client.witness()
+    # To other commands, a server that holds the folder and has no address is one that is starting.
+    address = keeper.data_dir / "server.json"
+    hidden = address.rename(address.with_suffix(".hidden"))
+    argv = [*KEIKI, "stop", "--pause", "--data-dir", keeper.data_dir]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as stop:
+        first_line = stop.stderr.readline()
+        if comes_up:
+            hidden.rename(address)
+        else:
+            keeper.stop(signal.SIGKILL)
+        assert first_line.startswith("Waiting for a server")
+        assert stop.communicate()[0] == "Stopped. Sandboxes parked: 1\n"
+    keeper.process.wait(30)
+    keeper.start()
+    assert client.state(sandbox) == "paused"
+    assert client.ask(sandbox) == secret
 
 
 def test_a_snapshot_with_a_time_to_live_is_deleted(keeper, client):

@@ -1,3 +1,5 @@
+import sys
+import time
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -5,10 +7,11 @@ from cyclopts import Parameter
 
 from keiki.cli import control
 from keiki.cli.options import DEFAULT_DATA_DIR, DataDir
-from keiki.errors import InvalidError, NotFoundError
+from keiki.errors import ConflictError, InvalidError, NotFoundError
 
 _Switch = Annotated[bool, Parameter(negative=())]
 _OUTCOMES = {"keep": "left running", "pause": "parked", "kill": "killed"}
+_RETRY_SECONDS = 0.2
 
 
 def stop(
@@ -26,13 +29,21 @@ def stop(
     if pause and kill:
         raise InvalidError("Give --pause or --kill, not both.")
     fate: Literal["keep", "pause", "kill"] = "pause" if pause else "kill" if kill else "keep"
+    count = _ask(data_dir, fate)
+    if count is None:
+        assert fate != "keep"
+        count = _without_a_server(data_dir.resolve(), fate)
+    print(f"Stopped. Sandboxes {_OUTCOMES[fate]}: {count}")
+
+
+def _ask(data_dir: Path, fate: str) -> int | None:
+    """None if no server is ready, and yet sandboxes may be running that need to be dealt with."""
     try:
-        count = control.ask(data_dir, f"stop {fate}", until_exit=True)
+        return int(control.ask(data_dir, f"stop {fate}", until_exit=True))
     except NotFoundError:
         if fate == "keep" or not (data_dir / "pool").is_dir():
             raise
-        count = _without_a_server(data_dir.resolve(), fate)
-    print(f"Stopped. Sandboxes {_OUTCOMES[fate]}: {count}")
+        return None
 
 
 def _without_a_server(data_dir: Path, fate: Literal["pause", "kill"]) -> int:
@@ -48,4 +59,15 @@ def _without_a_server(data_dir: Path, fate: Literal["pause", "kill"]) -> int:
         async with daemon.open_core(data_dir, Settings(on_stop="keep"), images) as core:
             return await core.prepare_to_stop(fate)
 
-    return asyncio.run(visit())
+    # To give up would lose every sandbox to a reboot that comes just after a restart.
+    waiting = False
+    while True:
+        try:
+            return asyncio.run(visit())
+        except ConflictError:
+            if not waiting:
+                print("Waiting for a server that is starting or stopping.", file=sys.stderr)
+            waiting = True
+        time.sleep(_RETRY_SECONDS)
+        if (count := _ask(data_dir, fate)) is not None:
+            return count
