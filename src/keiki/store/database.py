@@ -1,7 +1,9 @@
 """Opening, migrating and transactions."""
 
+import logging
 import os
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +13,17 @@ from sqlalchemy.exc import DatabaseError
 
 from keiki.errors import HostError
 
+_SYNC_AFTER_SECONDS = 1
+
+_log = logging.getLogger(__name__)
+
 
 class Database:
     """Several processes may have it open: the daemon, and the commands for keys and teams."""
 
     def __init__(self, data_dir: Path) -> None:
         self.path = data_dir / "keiki.db"
+        self._due_sync: threading.Timer | None = None
         try:
             data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             # SQLite gives its side files the mode of this one. `mknod` opens no descriptor,
@@ -36,6 +43,8 @@ class Database:
         self._migrate()
 
     def close(self) -> None:
+        if due := self._due_sync:
+            due.cancel()
         self.engine.dispose()
 
     @contextmanager
@@ -49,6 +58,22 @@ class Database:
         sync = f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}"
         with self._transaction(sync, "BEGIN IMMEDIATE") as connection:
             yield connection
+
+    def sync_soon(self) -> None:
+        """Put what has been written on the disk within about a second. No writer waits for that."""
+        if not self._due_sync:
+            self._due_sync = due = threading.Timer(_SYNC_AFTER_SECONDS, self._sync)
+            due.daemon = True
+            due.start()
+
+    def _sync(self) -> None:
+        self._due_sync = None
+        try:
+            # SQLite holds no lock on its log, so closing this drops none.
+            with open(f"{self.path}-wal", "rb") as log:
+                os.fdatasync(log)
+        except OSError as error:
+            _log.warning("Cannot sync %s: %s", self.path, error)
 
     @contextmanager
     def _transaction(self, *opening: str) -> Iterator[Connection]:

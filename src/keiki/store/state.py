@@ -64,6 +64,9 @@ class StateTables:
                 connection.execute(of_sandbox.where(logs.c.position <= bindparam("floor")), floors)
             if gone:
                 connection.execute(of_sandbox, gone)
+        if batch.sandboxes and not batch.durable:
+            # The kernel takes half a minute, and a sandbox with no record is lost without a word.
+            self._database.sync_soon()
 
 
 def _put(connection: Connection, table: Table, changes: Mapping[str, Row | None]) -> None:
