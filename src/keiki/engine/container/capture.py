@@ -13,6 +13,7 @@ from keiki.engine.container import (
     dump_failure,
     guest_processes,
     limits,
+    linux,
     mapped_locks,
     mending,
     metrics,
@@ -79,7 +80,6 @@ class Capture:
         self._folder = host.pool.checkpoints / self._name
         self._images = self._folder / "images"
         self._lock_network = host.plain
-        self._short_of_memory = False
         self._patience = list(_BACKLOG_SECONDS)
         self._notes = mending.Notes()
         self._processes: list[GuestProcess] = []
@@ -106,18 +106,19 @@ class Capture:
     async def with_memory(
         self, base: ContainerCheckpoint | None, alive: Callable[[], bool]
     ) -> ContainerCheckpoint:
-        """`base` is in use by the caller, and its zygote is forked to make the new one."""
-        try:
-            zygote = await (base.load() if base else self._host.empty_zygote())
-        except NoHeadroomError:
-            base, zygote = None, await self._host.empty_zygote()
-
+        """`base` is in use by the caller, and the new checkpoint shares its pages."""
+        loaded = Loaded(await self._host.empty_zygote())
+        if base and (base.is_loaded or not self._stop):  # A pause can compare with its file.
+            try:
+                loaded = Loaded(await base.load(), base.regions)
+            except NoHeadroomError:
+                base = None
         if not self._host.plain:
-            loaded = Loaded(zygote, base.regions if base else ())
-            self._memory = LiveMemory(self._berth, loaded, self._host.headroom)
+            stopping = self._stop is not None
+            self._memory = LiveMemory(self._berth, loaded, self._host.headroom, in_place=stopping)
 
         async def work() -> None:
-            if self._memory and not self._stop:
+            if self._memory:
                 await self._memory.copy_ahead()
             waits = iter(_RETRY_SECONDS)
             while True:
@@ -125,14 +126,6 @@ class Capture:
                     return await self._dump(base)
                 except _NeedsLockError:
                     self._lock_network = True
-                except NoHeadroomError:
-                    if not (self._stop and self._memory):
-                        raise
-                    # A pause is how memory is freed, so it must work with none to spare. CRIU
-                    # then writes every page to the disk, and shares none.
-                    self._host.pool.require_room(self._berth.cgroup.memory().private)
-                    self._memory.close()
-                    self._memory, self._short_of_memory = None, True
                 except _BacklogError:
                     await asyncio.sleep(self._patience.pop(0))
                 except MissedAreasError:
@@ -189,7 +182,7 @@ class Capture:
                     self._pid,
                     self._folder,
                     lock_network=self._lock_network,
-                    short_of_memory=self._short_of_memory,
+                    short_of_memory=self._stop is not None and self._is_short_of_memory(),
                     when_frozen=self._when_frozen,
                     when_dumped=when_dumped,
                 )
@@ -201,6 +194,10 @@ class Capture:
                 await self._memory.settle()
         if not stopped:
             await self._finish_dump(base)
+
+    def _is_short_of_memory(self) -> bool:
+        """Whether the pages that CRIU writes may not all fit in the page cache."""
+        return self._host.headroom.read().available < self._berth.cgroup.memory().private
 
     async def _when_frozen(self, worker: Worker) -> None:
         self._processes = await in_thread(guest_processes.survey, self._berth.cgroup.pids())
@@ -235,7 +232,7 @@ class Capture:
 
     async def _finish_dump(self, base: ContainerCheckpoint | None) -> None:
         assert self._files
-        regions = self._memory.loaded.regions if self._memory else ()
+        regions = tuple(self._memory.found.regions) if self._memory else ()
         locks_network = self._host.plain or (
             self._lock_network and criu_images.has_connections(self._images)
         )
@@ -247,7 +244,7 @@ class Capture:
             self._host.criu.version,
             self._runtime,
             regions,
-            self._memory.loaded.shared_bytes if self._memory else 0,
+            self._memory.found.size if self._memory else 0,
             plain_bytes,
             locks_network,
             self._hostname,
@@ -286,10 +283,17 @@ class Capture:
         )
         self._result = result
         if self._memory:
-            loaded = self._memory.detach()
-            result.zygote, result.resident_bytes = loaded.zygote, loaded.new_bytes
             result.set_parent(base)
         if self._stop:
-            await result.store()
+            await result.store(self._memory.found.contents if self._memory else ())
+            if described.memory and not _is_traced(self._pid):
+                raise EngineError("The sandbox was not paused, since its dump was killed")
             await self._stop()
-            result.evict()
+        elif self._memory:
+            loaded = self._memory.detach()
+            result.zygote, result.resident_bytes = loaded.zygote, loaded.new_bytes
+
+
+def _is_traced(pid: int) -> bool:
+    """If not, CRIU has died, and the guest has run on while its pages were read."""
+    return "\nTracerPid:\t0\n" not in linux.read_text(f"/proc/{pid}/status")

@@ -5,8 +5,8 @@ can with the parent's, so any checkpoint can leave the tree without harm to the 
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -14,13 +14,14 @@ from keiki.engine.container import checksums, cpu, manifest, metrics, pages_file
 from keiki.engine.container.checksums import DamagedError
 from keiki.engine.container.host import Host
 from keiki.engine.container.manifest import Manifest
-from keiki.engine.container.pages_file import Resident, Stored
+from keiki.engine.container.pages import Pages, Stored
 from keiki.engine.container.regions import Region
 from keiki.engine.container.seed import Seed
 from keiki.engine.container.threads import both, in_thread, to_completion
 from keiki.engine.container.trees import name_of
 from keiki.engine.container.volume_holds import FileHold
 from keiki.engine.container.zygote import Zygote
+from keiki.engine.container.zygote_plan import Content
 from keiki.errors import EngineError
 
 _IDLE_SECONDS = 30
@@ -235,65 +236,71 @@ class ContainerCheckpoint:
             if branch and branch.stored and (branch.zygote or ancestors):
                 # Damage to an ancestor need not be in the pages that this one shares with it.
                 with branch.used(), suppress(DamagedError):
-                    base = Resident(branch._stored(), await branch.load(ancestors - 1))
-                    return await self._load_over(base)
-            return await self._load_over(None)
+                    return await self._load_over(await branch.load(ancestors - 1), branch._stored())
+            return await self._load_over(await self._host.empty_zygote(), None)
 
-    async def _load_over(self, base: Resident | None) -> Zygote:
-        forked = base.zygote if base else await self._host.empty_zygote()
-        with metrics.PHASE_SECONDS.labels("load").time(), ExitStack() as undo:
+    async def _load_over(self, forked: Zygote, its_pages: Stored | None) -> Zygote:
+        with metrics.PHASE_SECONDS.labels("load").time():
             try:
-                zygote, added = await pages_file.load(
-                    self._stored(), forked, base.stored if base else None, self._host.headroom
+                self.zygote, self.resident_bytes = await pages_file.load(
+                    self._stored(), forked, its_pages, self._host.headroom
                 )
-                undo.callback(zygote.close)
-                await in_thread(checksums.check_memory, Resident(self._stored(), zygote), base)
             except FileNotFoundError as error:
                 if str(error.filename).startswith("/proc"):
                     raise EngineError("The process that held the memory has died") from error
                 raise DamagedError("a file of its memory is missing") from error
-            undo.pop_all()
-        self.zygote, self.resident_bytes = zygote, added
-        return zygote
+        return self.zygote
 
-    async def store(self) -> None:
-        await to_completion(self._store_with_ancestors())
+    async def store(self, in_guest: Sequence[Content] = ()) -> None:
+        """`in_guest` is where its regions are if it has no zygote. That guest must be frozen."""
+        await to_completion(self._store_with_ancestors(in_guest))
 
-    async def _store_with_ancestors(self) -> None:
+    async def _store_with_ancestors(self, in_guest: Sequence[Content]) -> None:
         """Ancestors go first, so that what they share with their other children is written once."""
         while not self.stored:
             oldest = self
             while oldest.parent and not oldest.parent.stored and oldest.parent.is_loaded:
                 oldest = oldest.parent
-            await oldest._store()
+            await oldest._store(in_guest if oldest is self else ())
 
-    async def _store(self) -> None:
-        parent = self.parent
-        if parent and not (parent.stored and parent.is_loaded):
-            parent = None
+    async def _store(self, in_guest: Sequence[Content]) -> None:
+        parent = self.parent if self.parent and self.parent.stored else None
         with self.used(), (parent or self).used(), metrics.PHASE_SECONDS.labels("store").time():
             async with self._storing:
                 if self.stored:
                     return
-                own = Resident(self._stored(), await self.load()) if self.regions else None
-                base = Resident(parent._stored(), await parent.load()) if parent else None
+                zygote = None if in_guest else await self.load()
                 hints = tuple(a.id for a in islice(self._ancestors(), _HINTED_ANCESTORS))
                 needs = cpu.features() if self.has_memory else ()
-                await self._write(own, base, replace(self.manifest, ancestors=hints, cpu=needs))
+                described = replace(self.manifest, ancestors=hints, cpu=needs)
+                await self._write(zygote or in_guest, parent, described)
                 self.stored = True
 
     async def _write(
-        self, own: Resident | None, base: Resident | None, described: Manifest
+        self,
+        source: Zygote | Sequence[Content],
+        parent: "ContainerCheckpoint | None",
+        described: Manifest,
     ) -> None:
-        most_dirty = self._host.headroom.read().available // 4
+        stored, most_dirty = self._stored(), self._host.headroom.read().available // 4
+        parents_zygote = parent.zygote if parent and parent.is_loaded else None
 
         def write_pages() -> None:
-            if own:
+            if not self.regions:
+                return
+            base = None
+            if parent and parents_zygote:
+                base = Pages.in_zygote(parent._stored(), parents_zygote)
+            if isinstance(source, Zygote):
+                own = Pages.in_zygote(stored, source)
+            else:
+                own = Pages(stored, "guest", source)
+                with suppress(FileNotFoundError):  # a damaged parent costs only space
+                    base = base or (Pages.in_file(parent._stored()) if parent else None)
+            with own, base or nullcontext():
                 pages_file.write(own, base, self._host.pool.require_room, most_dirty)
 
         def seal() -> None:
-            if own:
-                checksums.seal_memory(own, base)
             images = [self.images] if self.has_memory else []
             layers = map(self._host.layers.files, described.layers[:-1])
             for tree in self.folder / "seed", *images, *layers:
@@ -304,7 +311,7 @@ class ContainerCheckpoint:
             await both(in_thread(write_pages), in_thread(seal))
             await in_thread(manifest.write, self.folder, described)
         except OSError as error:
-            self._stored().file.unlink(missing_ok=True)
+            stored.file.unlink(missing_ok=True)
             raise self._host.pool.explain(error, "store the snapshot") from error
 
     def _stored(self) -> Stored:

@@ -23,6 +23,8 @@ class Headroom:
     def __init__(self, top: Cgroup, zygotes: Cgroup) -> None:
         self.shed: Callable[[], int] = lambda: 0
         """Frees what is only a cache, and says how much."""
+        self.budget: int | None = None
+        """The most that machines and checkpoints should hold."""
         self._top = top
         self._zygotes = zygotes
         self._promised = 0
@@ -40,12 +42,14 @@ class Headroom:
         return HostMemory(total, available - self._promised, used, min(shared, used))
 
     @contextmanager
-    def taking(self, size: int) -> Iterator[None]:
+    def taking(self, size: int, *, budgeted: bool = False) -> Iterator[None]:
         """For a block that allocates `size`, which the kernel's figures show only afterwards."""
         if size < _NEGLIGIBLE_BYTES:
             yield
             return
         short = size + self._promised + _FLOOR_BYTES - self._total_and_available()[1]
+        if budgeted and self.budget:
+            short = max(short, size + self._promised + self._top.memory().private - self.budget)
         if short > 0 and (short := short - self.shed()) > 0:
             raise NoHeadroomError(short)
         self._promised += size

@@ -1,8 +1,8 @@
-"""Copies a guest's anonymous memory straight into a zygote, past CRIU's images."""
+"""Takes a guest's anonymous memory past CRIU's images: into a zygote, or straight to the disk."""
 
 import asyncio
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -49,25 +49,40 @@ class Loaded:
     """At most how much of that is not shared with the checkpoint it was derived from."""
 
 
+@dataclass(frozen=True)
+class Found:
+    """Where a guest's pages are, for as long as it stays frozen."""
+
+    regions: list[Region]
+    contents: list[Content]
+    size: int
+
+
 class MissedAreasError(Exception):
     """Some of the regions turned out not to suit a zygote, so the dump is incomplete."""
 
 
 class LiveMemory:
-    """For one capture, over all its tries. It owns each zygote that it makes, until `detach`."""
+    """For one capture, over all its tries. It owns each zygote that it makes, until `detach`.
 
-    def __init__(self, berth: Berth, base: Loaded, headroom: Headroom) -> None:
+    A guest that will not run again needs no copy, so it is taken `in_place`, with no more memory.
+    """
+
+    def __init__(self, berth: Berth, base: Loaded, headroom: Headroom, *, in_place: bool) -> None:
         self._headroom = headroom
+        self._in_place = in_place
+        self.found = Found([], [], 0)
         self.loaded = base
         self._base = base
         self._berth = berth
         self._tracker = berth.write_tracker
         self._skipped: list[Region] = []
         self._copying: asyncio.Task[None] | None = None
+        self._finding: Callable[[], Found] | None = None
 
     async def copy_ahead(self) -> None:
         """Copy most of a large guest while it runs, so that its pause covers only the rest."""
-        if self._berth.cgroup.memory().private >= _MIN_COPIED_AHEAD:
+        if not self._in_place and self._berth.cgroup.memory().private >= _MIN_COPIED_AHEAD:
             # A process that ends meanwhile leaves the work to the pause.
             with suppress(OSError, EngineError):
                 if planned := await in_thread(self._plan_ahead):
@@ -78,13 +93,20 @@ class LiveMemory:
         chosen = self._choose(processes)
         data = {region for process in processes for region in process.program_data()}
 
+        def find() -> Found:
+            return self._arrange(*self._read(chosen, processes), processes)
+
         def plan() -> tuple[bytes, Loaded]:
-            return self._plan(*self._read(chosen, processes), processes, running=False)
+            self.found = find()
+            return self._plan(self.found, running=False)
 
         async def copy() -> None:
             await self._derive(*await in_thread(plan))
 
-        self._copying = asyncio.create_task(copy())
+        if self._in_place:  # Not yet, since the dump's own code in the guest still changes pages.
+            self._finding = find
+        else:
+            self._copying = asyncio.create_task(copy())
         host_pids = {process.pid: process.host_pid for process in processes}
         large = (region for region in chosen if region.size >= _LARGE and region not in data)
         self._skipped = sorted(large, key=_size)[-MAX_SKIPS:]
@@ -92,11 +114,14 @@ class LiveMemory:
 
     async def finish_copy(self, images: Path) -> None:
         """Call while the guest is still frozen after its dump."""
-        assert self._copying
-        copying, self._copying = self._copying, None
-        await copying
+        if self._finding:
+            self.found = await in_thread(self._finding)
+        else:
+            copying, self._copying = self._copying, None
+            assert copying
+            await copying
         # Flags such as MAP_LOCKED and MAP_GROWSDOWN show only in the images.
-        taken = {(r.pid, r.start, r.size) for r in (*self.loaded.regions, *self._skipped)}
+        taken = {(r.pid, r.start, r.size) for r in (*self.found.regions, *self._skipped)}
         if unsuitable := taken - await in_thread(criu_images.plain_mappings, images):
             self._berth.unsuitable_areas |= unsuitable
             raise MissedAreasError
@@ -146,7 +171,7 @@ class LiveMemory:
             found = self._read(self._choose(processes), processes)
         finally:
             cgroup.thaw()
-        return self._plan(*found, processes, running=True)
+        return self._plan(self._arrange(*found, processes), running=True)
 
     def _unwritten_pages(self, process: GuestProcess) -> int:
         with _pagemap(process.host_pid) as pagemap:
@@ -196,20 +221,16 @@ class LiveMemory:
                         found[found == frames.ABSENT] = frames.UNKNOWN  # the file's, not zeros
                     if large and trackable:
                         unwritten = self._tracker.unwritten(host_pid, *place) if tracked else None
-                        self._tracker.protect(host_pid, *place)
+                        if not self._in_place:
+                            self._tracker.protect(host_pid, *place)
                     regions.append(region)
                     contents.append(Content(found, region.start, host_pid, exclusive, unwritten))
         return regions, contents
 
-    def _plan(
-        self,
-        regions: list[Region],
-        contents: list[Content],
-        processes: Sequence[GuestProcess],
-        *,
-        running: bool,
-    ) -> tuple[bytes, Loaded]:
-        base, limit = self.loaded.zygote, self._berth.resources.memory_mib << 20
+    def _arrange(
+        self, regions: list[Region], contents: list[Content], processes: Sequence[GuestProcess]
+    ) -> Found:
+        limit = self._berth.resources.memory_mib << 20
         pids = {process.host_pid: process.pid for process in processes}
         parents = {process.pid: pids.get(process.host_parent, 0) for process in processes}
         family_pages.share_with_parents(regions, contents, parents, limit)
@@ -219,6 +240,10 @@ class LiveMemory:
                 f"A copy needs {held >> 20} MiB, over the memory limit of {limit >> 20} MiB",
                 hint="Pages stay shared between a process and its parent, but not between others.",
             )
+        return Found(regions, contents, held)
+
+    def _plan(self, found: Found, *, running: bool) -> tuple[bytes, Loaded]:
+        base, regions, contents = self.loaded.zygote, found.regions, found.contents
         with _pagemap(base.pid) as base_map:
             inherited = Base(
                 self.loaded.regions,
@@ -226,7 +251,7 @@ class LiveMemory:
                 lambda at, size: frames.in_memory(base_map, base.arena + at, size)[0],
             )
             steps, new = make_plan(regions, contents, base.child_arena, inherited, running=running)
-        return steps, Loaded(base, tuple(regions), held, new)
+        return steps, Loaded(base, tuple(regions), found.size, new)
 
 
 def _pagemap(pid: int) -> AbstractContextManager[int]:
