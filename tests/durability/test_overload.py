@@ -2,15 +2,18 @@
 
 import json
 import os
+import signal
 import statistics
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
 
 from tests.durability import support
+from tests.e2b.support import refusal
 from tests.harness import wait_until
 
 
@@ -44,14 +47,15 @@ def test_shared_pages_count_once_and_copies_past_capacity_fail_alone(start_serve
 
 
 def test_the_largest_idle_sandbox_is_parked_and_wakes_on_use(keeper, client):
-    source, secret = client.witness()
-    small, large, attached = client.fork(source, 3)
+    source, secret = client.witness(60)
+    snapshot = client.snapshot(source)
+    small, large, attached = (client.create(templateID=snapshot) for _ in range(3))
     for sandbox, mib in (large, 100), (attached, 200), (small, 20):
         client.ask(sandbox, grow_mib=mib)
     client.ask(source)  # Now no other becomes idle before the large one, and is parked instead.
     command = Sandbox.connect(attached, **keeper.sdk).commands.run("sleep 1000", background=True)
     expiry = keeper.api.get(f"/sandboxes/{large}").json()["endAt"]
-    unwritten = []
+    unwritten, disk = [], support.disk_used(keeper)
 
     def is_parked():
         unwritten.append(support.memory_unwritten(keeper))
@@ -61,6 +65,7 @@ def test_the_largest_idle_sandbox_is_parked_and_wakes_on_use(keeper, client):
     with limited(keeper, (support.memory_taken(keeper) >> 20) * 8 // 7 - 12):
         wait_until(is_parked, "a sandbox to be parked", timeout=30)
         assert max(unwritten) < 20 << 20
+        assert support.disk_used(keeper) - disk < 120 << 20, "it wrote its snapshot's pages too"
         assert client.state(attached) == "running"
         assert client.ask(attached) == secret
         assert command.kill()
@@ -87,24 +92,142 @@ def test_waking_makes_room_for_the_pages_that_were_shared_too(keeper, client):
         assert (client.state(idle), client.ask(sleeper)) == ("paused", secret)
 
 
-def test_copies_that_all_diverge_are_parked_before_the_kernel_kills_one(keeper, client):
-    diverge = (
-        "import os, time\n"
-        "while not os.path.exists('/tmp/go'): time.sleep(0.02)\n"
-        "held = [(b'x' * (1 << 20), time.sleep(0.03)) for _ in range(64)]\n"
-        "open('/tmp/done', 'w').close(); time.sleep(1000)"
-    )
-    source = client.create()
-    client.run(source, "sh", "-c", 'python3 -c "$0" >/dev/null 2>&1 &', diverge)
-    with limited(keeper, 900):
-        copies = client.fork(source, 14)
-        for copy in copies:
-            client.shell(copy, "(sleep 0.5; touch /tmp/go) >/dev/null 2>&1 &")
-        wait_until(lambda: "paused" in map(client.state, copies), "a parked copy", timeout=20)
-        for copy in copies:
-            wait_until(lambda c=copy: "done" in client.shell(c, "ls /tmp"), "its end", timeout=20)
-            assert client.shell(copy, "pgrep -cf '^python3 -c import' || true") == "1"
-            client.kill(copy)
+DIVERGE = """
+import sys, time
+time.sleep(1)
+held = []
+for step in range(16):
+    held.append(bytes([step]) * (int(sys.argv[1]) << 16))
+    print(step, flush=True)
+time.sleep(2)
+assert all(part.count(step) == len(part) for step, part in enumerate(held))
+"""
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("limit", "count", "mib"),
+    [(1280, 8, 176), pytest.param(4096, 100, 96, marks=pytest.mark.heavy)],
+)
+def test_copies_that_all_diverge_at_full_speed_take_turns(keeper, client, limit, count, mib):
+    source, secret = client.witness(64)
+    copies = [Sandbox.connect(copy, **keeper.sdk) for copy in client.fork(source, count)]
+
+    def diverge(copy):
+        done = copy.commands.run(f'python3 -c "$CODE" {mib}', envs={"CODE": DIVERGE}, timeout=600)
+        return done.stdout.split()
+
+    with limited(keeper, limit), ThreadPoolExecutor(count) as pool:
+        assert list(pool.map(diverge, copies)) == [list(map(str, range(16)))] * count
+    logs = [client.log(copy.sandbox_id) for copy in copies]
+    assert any("parking: memory ran short" in log for log in logs)
+    assert not any("Out of memory" in log for log in logs)
+    assert all(client.ask(copy.sandbox_id) == secret for copy in copies)
+
+
+class Crowd:
+    """Two commands that do not both fit, so that one is parked with its stream open."""
+
+    def __init__(self, server):
+        self.client, commands = support.Client(server), {}
+        self.snapshot = self.client.snapshot(first := self.client.create())
+        for name in first, self.client.create():
+            script = "held = b'x' * (140 << 20); print(input(), len(held))"
+            sandbox = Sandbox.connect(name, **server.sdk)
+            command = sandbox.commands.run(f'python3 -c "{script}"', background=True, stdin=True)
+            commands[name] = sandbox, command
+        wait_until(lambda: "paused" in map(self.client.state, commands), "a parked sandbox")
+        self.parked, self.other = sorted(commands, key=self.client.state)
+        self.sandbox, self.command = commands[self.parked]
+
+
+@pytest.fixture(scope="module")
+def small_server(start_session_server):
+    return start_session_server("--max-memory-mib", 256, "--spares=0")
+
+
+@pytest.fixture
+def crowd(small_server):
+    yield Crowd(small_server)
+    support.Client(small_server).clear()
+
+
+def test_a_parked_sandbox_with_a_stream_wakes_once_there_is_room(crowd):
+    crowd.client.kill(crowd.other)
+    wait_until(lambda: crowd.client.state(crowd.parked) == "running", "it to wake")
+    crowd.sandbox.commands.send_stdin(crowd.command.pid, "still\n")
+    assert crowd.command.wait().stdout == f"still {140 << 20}\n"
+
+
+def test_a_request_waits_for_the_room_that_a_busy_sandbox_has(crowd):
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(crowd.client.shell, crowd.parked, "echo awake")
+        assert not wait([answer], timeout=0.5).done
+        crowd.client.kill(crowd.other)
+        assert answer.result() == "awake"
+
+
+@pytest.mark.parametrize("action", ["kill", "pause", "rollback"])
+def test_the_stream_of_a_parked_sandbox_ends_with_it(crowd, small_server, action):
+    if action == "rollback":
+        path, body = f"/sandboxes/{crowd.parked}/rollback", {"snapshotID": crowd.snapshot}
+        small_server.api.post(path, json=body).raise_for_status()
+    else:
+        getattr(crowd.client, action)(crowd.parked)
+    with pytest.raises(SandboxException) as raised:
+        crowd.command.wait()
+    assert "exceeding 'timeout'" not in str(raised.value)
+
+
+def test_a_snapshot_is_not_loaded_past_the_budget(small_server):
+    client = support.Client(small_server)
+    sandbox, secret = client.witness(100)
+    snapshot = client.snapshot(sandbox)
+    client.shell(sandbox, "pkill python3")
+    # A stream keeps it from being parked. The snapshot's memory is dropped to make room for it.
+    hog = Sandbox.connect(client.create(), **small_server.sdk)
+    script = "held = b'x' * (180 << 20); print(flush=True); input()"
+    next(iter(command := hog.commands.run(f'python3 -c "{script}"', background=True, stdin=True)))
+    wait_until(lambda: support.memory_used(small_server) < 230 << 20, "the snapshot to be dropped")
+
+    def roll_back():
+        client.shell(sandbox, "true")
+        path = f"/sandboxes/{sandbox}/rollback"
+        return small_server.api.post(path, json={"snapshotID": snapshot})
+
+    assert "MiB of memory" in refusal(roll_back(), 503)
+    assert command.kill()
+    roll_back().raise_for_status()
+    assert client.ask(sandbox) == secret
+    client.clear()
+
+
+def test_the_brake_is_restarted_and_leaves_nothing_frozen_if_the_server_dies(keeper, client):
+    def brake():
+        children = Path(f"/proc/{keeper.pid}/task/{keeper.pid}/children").read_text().split()
+        for pid in children:
+            with suppress(OSError):
+                if b"brake_watch" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    return int(pid)
+        return None
+
+    def frozen():
+        group = support.cgroup(keeper, "freezer")
+        names = "freezer.self_freezing", "cgroup.freeze"
+        return any((group / n).exists() and (group / n).read_text() == "1\n" for n in names)
+
+    sandbox, secret = client.witness(200)
+    os.kill(first := wait_until(brake), signal.SIGKILL)
+    wait_until(lambda: brake() not in (None, first), "a new brake")
+    os.kill(keeper.pid, signal.SIGSTOP)
+    try:
+        with limited(keeper, (support.memory_taken(keeper) >> 20) + 10):
+            wait_until(frozen, "the brake to act")
+    finally:
+        keeper.stop(signal.SIGKILL)
+    wait_until(lambda: not frozen(), "the brake to let go")
+    keeper.start()
+    assert client.ask(sandbox) == secret
 
 
 def cpu_seconds(server):

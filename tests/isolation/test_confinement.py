@@ -94,7 +94,9 @@ async def test_kernel_paths_are_masked_or_read_only(either_guest):
 
 
 async def test_no_host_descriptor_variable_or_path_leaks_in(either_guest, engine, images):
-    links = await either_guest.sh("readlink /proc/1/fd/* /proc/1/exe")
+    # The agent may be closing its ends of this command's pipes.
+    links = await either_guest.sh("readlink /proc/1/fd/* || true; readlink /proc/1/exe")
+    assert "socket:" in links
     inside = r"/dev/null|/\.keiki/.*|(pipe|socket):\[\d+\]|anon_inode:.*"
     assert [link for link in links.splitlines() if not re.fullmatch(inside, link)] == []
     environment = await either_guest.sh("xargs -0n1 < /proc/1/environ | cut -d= -f1")

@@ -166,7 +166,7 @@ class Core:
             core._supervisor.on_stop = settings.on_stop
             stack.enter_context(metrics.reporting(engine))
             stack.push_async_callback(core._parking.close)
-            stack.callback(tasks.spawn(core._parking.keep_watch()).cancel)
+            stack.callback(tasks.spawn(core._parking.keep_watch(engine)).cancel)
             yield core
 
     async def prepare_to_stop(self, fate: Literal["keep", "pause", "kill"]) -> int:

@@ -30,11 +30,18 @@ async def start_guest(
     observer: Observer | None = None,
     wiring: Wiring | None = None,
     mounts: Sequence[Mount] = (),
+    suspended: Agent | None = None,
 ) -> tuple[Machine, Agent]:
-    """The one path of create, fork and resume. It gives a ready guest or leaves nothing."""
+    """The one path of create, fork and resume. It gives a ready guest or leaves nothing.
+
+    `suspended` is the agent that `stop_guest` left waiting for this checkpoint.
+    """
     with metrics.measured("start"):
         machine = await engine.start(checkpoint, resources, wiring, mounts)
-        agent = Agent(machine.connect_agent, observer, machine.oom_kills)
+        if agent := suspended:
+            agent.resume(machine.connect_agent, machine.oom_kills)
+        else:
+            agent = Agent(machine.connect_agent, observer, machine.oom_kills)
         try:
             machine.set_hostname(identity.hostname)
             try:
@@ -66,16 +73,29 @@ async def kill_guest(machine: Machine, agent: Agent, error: KeikiError) -> None:
 
 async def capture_guest(machine: Machine, agent: Agent, *, memory: bool) -> Checkpoint:
     with metrics.measured("capture"):
+        machine.release()
         async with agent.detached():
             return await machine.capture(memory=memory)
 
 
 async def stop_guest(
-    machine: Machine, agent: Agent, error: KeikiError, *, memory: bool
+    machine: Machine, agent: Agent, error: KeikiError | None, *, memory: bool
 ) -> Checkpoint:
-    """A stored checkpoint. The agent's callers get `error`, unless this fails and it runs on."""
+    """A stored checkpoint. If this fails, the guest runs on.
+
+    The agent's callers get `error`. With none, they wait until it is resumed or closed.
+    """
     with metrics.measured("capture"):
+        was_held = machine.release()
         async with agent.detached():
-            checkpoint = await machine.capture(memory=memory, stop=True)
-            agent.close(error)
+            if was_held:  # It ran only for its agent to answer, since it may be filling memory.
+                machine.hold()
+            try:
+                checkpoint = await machine.capture(memory=memory, stop=True)
+            finally:
+                machine.release()
+            if error:
+                agent.close(error)
+            else:
+                agent.suspend()
     return checkpoint

@@ -32,6 +32,11 @@ class Instance:
         self.guest: tuple[Machine, Agent] | None = None
         self.saved: Held | None = None
         """What a pause kept."""
+        self.waiting_agent: Agent | None = None
+        """While it is parked, holds the calls and streams that go on when it wakes."""
+        self.parked_at = 0.0
+        self.followed: Agent | None = None
+        """The agent whose service's output goes to the log."""
         self.ports: PublishedPorts | None = None
         self.link: Link | None = None
         self.lock = asyncio.Lock()
@@ -60,7 +65,13 @@ class Instance:
     @property
     def has_clients(self) -> bool:
         own_calls = self.sandbox.service_log_seq is not None  # One follows its service's log.
-        return bool(self.ports or (self.guest and self.guest[1].open_calls > own_calls))
+        agent = self.guest[1] if self.guest else self.waiting_agent
+        return bool(self.ports or (agent and agent.open_calls > own_calls))
+
+    def end_waiting_calls(self, error: KeikiError) -> None:
+        if self.waiting_agent:
+            self.waiting_agent.close(error)
+        self.waiting_agent = None
 
     def not_found(self) -> SandboxNotFoundError:
         return SandboxNotFoundError(self.sandbox.id, self.sandbox.cause)

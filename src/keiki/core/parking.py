@@ -6,56 +6,30 @@ wakes it.
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
-from keiki.core import metrics
 from keiki.core.admission import START_BYTES
 from keiki.core.instance import Instance
 from keiki.core.journal import Journal
 from keiki.core.memory_gauge import MemoryGauge
 from keiki.core.policy import Team
+from keiki.core.shortage import Shortage
 from keiki.core.states import State
 from keiki.core.supervisor import Supervisor
-from keiki.engine.interface import Footprint, NoHeadroomError
-from keiki.errors import EngineError, KeikiError
+from keiki.engine.interface import Engine, NoHeadroomError
+from keiki.errors import CapacityError, EngineError, KeikiError
 
 logger = logging.getLogger(__name__)
 
-_FASTEST_GROWTH = 4 << 30
-"""Bytes a second, which sets how soon the next look must come."""
-_LOOK_SECONDS = 0.05, 0.5
-_SURVEY_SECONDS = 0.1
-_FORESIGHT_SECONDS = 0.3
-"""About how long guests go on growing before they can be held still."""
-_CALM_GROWTH = 16 << 20
-_IDLE_CPU = 0.02
-_IDLE_AFTER_SECONDS = 1
-_RETRY_SECONDS = 30
+_LOOK_SECONDS = 0.25
 _PARKED_AT_ONCE = 4
-_CHOSEN_AT_ONCE = 8
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    instance: Instance
-    private_bytes: int
-    growth: float
-    working: bool
-    in_use: bool
-    """By a client, whom a pause would cut off."""
-
-    @property
-    def idle(self) -> bool:
-        return not (self.working or self.in_use)
-
-    @property
-    def merit(self) -> int:
-        return self.private_bytes * (4 if self.idle else 1 if self.in_use else 2)
+# How long each waits for others to finish. The SDKs give a request 60 s.
+_REQUEST_WAIT_SECONDS = 40
+_STREAM_WAIT_SECONDS = 600
+# With nothing else awake for this many looks, no room is going to come.
+_MOST_LONELY_LOOKS = 10
 
 
 class Parking:
@@ -70,36 +44,44 @@ class Parking:
         self._gauge = gauge
         self._journal = journal
         self._team_of = team_of
-        self._turn = asyncio.Lock()
-        self._failed_at: WeakKeyDictionary[Instance, float] = WeakKeyDictionary()
+        self._shortage = Shortage(supervisor, gauge, self._park)
+        self._waking_bytes = 0
+        self._lonely_looks = 0
         self._stopping = False
 
-    async def keep_watch(self) -> None:
-        shortest, longest = _LOOK_SECONDS
-        while True:
-            before = self._gauge.read().spare
-            await asyncio.sleep(wait := min(max(before / _FASTEST_GROWTH, shortest), longest))
-            growth = max(before - self._gauge.read().spare, 0) / wait
+    async def keep_watch(self, engine: Engine) -> None:
+        with engine.guarding_memory(self._gauge.budget, self._shortage.hold):
+            waking = asyncio.create_task(self._keep_waking())
             try:
-                if not self._gauge.has_room(0, int(growth * _FORESIGHT_SECONDS)):
-                    await self._park_some(0)
-                elif growth < _CALM_GROWTH:
-                    await self._wake_waiting()
-            except Exception:
-                logger.exception("The memory watch failed")
+                while True:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_LOOK_SECONDS):
+                            await self._shortage.critical.wait()
+                    try:
+                        await self._shortage.relieve()
+                    except Exception:
+                        logger.exception("The memory watch failed")
+            finally:
+                waking.cancel()
+                self._shortage.release()
 
     async def wake(self, instance: Instance, team: Team) -> None:
-        """Parks idle sandboxes to make room. Raises CapacityError if there are too few."""
-        needed = instance.sandbox.parked_bytes + START_BYTES
-        while not self._gauge.has_room(needed) and await self._park_some(needed):
-            pass
-        while instance.state is State.PAUSED and instance.sandbox.parked:
+        """Parks idle sandboxes, and waits for busy ones. Raises CapacityError if that fails."""
+        sandbox, deadline = instance.sandbox, time.monotonic() + _REQUEST_WAIT_SECONDS
+        needed, must_fit = sandbox.parked_bytes + START_BYTES, False
+        while instance.state is State.PAUSED and sandbox.parked:
+            if not self._has_room(needed):
+                if await self._shortage.park_some(needed + self._waking_bytes):
+                    continue
+                if time.monotonic() < deadline and self._any_awake():
+                    await asyncio.sleep(_LOOK_SECONDS)
+                    continue
+                if must_fit or self._any_awake():
+                    raise _no_room()
             try:
-                await asyncio.shield(self._supervisor.resume(instance, team, None))
-                return
-            except NoHeadroomError as error:  # Pages that it shared may have to be loaded too.
-                if not await self._park_some(self._gauge.read().spare + error.lacking_bytes):
-                    raise
+                await self._resume(instance, team)
+            except NoHeadroomError as error:  # Pages that it shared have to be loaded too.
+                needed, must_fit = max(self._gauge.read().spare, 0) + error.lacking_bytes, True
 
     async def close(self) -> None:
         if self._supervisor.on_stop == "pause":
@@ -120,8 +102,8 @@ class Parking:
                 try:
                     await instance.settle()
                     if instance.guest and instance.state is State.RUNNING:
-                        size = instance.guest[0].footprint().private_bytes
-                        await self._park(instance, size, "the server stopped", working=False)
+                        size = instance.guest[0].private_bytes()
+                        await self._park(instance, size, False, "the server stopped")
                 except (KeikiError, OSError) as error:
                     if not instance.gone:
                         failures[instance.sandbox.id] = str(error)
@@ -139,108 +121,75 @@ class Parking:
                 hint="Remove the cause or kill them, and try again.",
             )
 
-    async def _park_some(self, needed: int) -> bool:
-        """False if nothing may be parked."""
-        async with self._turn:
-            candidates = await self._survey()
-            reading = self._gauge.read(int(sum(c.growth for c in candidates) * _FORESIGHT_SECONDS))
-            critical = reading.spare < -reading.reserve // 2
-            if not (chosen := _choose(candidates, needed - reading.spare, critical=critical)):
-                return False
-            # A pause is slower than a guest fills memory, so those that work have to wait.
-            brakes = {
-                each.instance: asyncio.create_task(each.instance.guest[0].hold_still())
-                for each in candidates
-                if critical and each.working and each.instance.guest
-            }
-            try:
-                for each in chosen:
-                    if each.instance.has_clients and not each.in_use:
-                        continue  # A client has come since.
-                    if brake := brakes.pop(each.instance, None):
-                        brake.cancel()
-                    await self._park_for_memory(each)
-            finally:
-                for brake in brakes.values():
-                    brake.cancel()
-            return True
-
-    async def _survey(self) -> list[_Candidate]:
-        began, earlier = time.monotonic(), await self._footprints()
-        await asyncio.sleep(_SURVEY_SECONDS)
-        candidates, now = [], time.monotonic()
-        for instance, footprint in (await self._footprints()).items():
-            if (before := earlier.get(instance)) and self._may_try(instance):
-                size = footprint.private_bytes
-                growth = max(size - before.private_bytes, 0) / (now - began)
-                working = footprint.cpu_seconds - before.cpu_seconds > (now - began) * _IDLE_CPU
-                in_use = now < instance.used_at + _IDLE_AFTER_SECONDS or instance.has_clients
-                candidates.append(_Candidate(instance, size, growth, working, in_use))
-        return candidates
-
-    async def _footprints(self) -> dict[Instance, Footprint]:
-        found = {}
-        for number, instance in enumerate(list(self._supervisor.visible())):
-            if instance.guest and instance.state is State.RUNNING:
-                with suppress(OSError):  # It has just ended.
-                    found[instance] = instance.guest[0].footprint()
-            if number % 64 == 63:
-                await asyncio.sleep(0)
-        return found
-
-    async def _park_for_memory(self, candidate: _Candidate) -> None:
-        instance = candidate.instance
-        if instance.state is not State.RUNNING:
-            return
-        try:
-            why = "memory ran short"
-            await self._park(instance, candidate.private_bytes, why, working=candidate.working)
-        except KeikiError as error:
-            self._failed_at[instance] = time.monotonic()
-            logger.warning("Sandbox %s could not be parked: %s", instance.sandbox.id, error)
-        else:
-            metrics.PARKED.inc()
-            mib = candidate.private_bytes >> 20
-            logger.info("Sandbox %s was parked, to free %d MiB", instance.sandbox.id, mib)
-
-    async def _park(self, instance: Instance, size: int, why: str, *, working: bool) -> None:
+    async def _park(
+        self, instance: Instance, size: int, wakes: bool, why: str = "memory ran short"
+    ) -> None:
         sandbox = instance.sandbox
         # Neither its own work nor a published port's traffic would wake it.
-        sandbox.parked = "until_room" if working or sandbox.published else "until_used"
-        sandbox.parked_bytes = size
+        sandbox.parked = "until_room" if wakes or sandbox.published else "until_used"
+        sandbox.parked_bytes, instance.parked_at = size, time.monotonic()
         instance.log.event(f"parking: {why}")
         self._supervisor.record(instance)
         pausing = self._supervisor.pause(instance, memory=True)
         await self._journal.flush()
         await asyncio.shield(pausing)
 
-    def _may_try(self, instance: Instance) -> bool:
-        return time.monotonic() > self._failed_at.get(instance, -math.inf) + _RETRY_SECONDS
+    async def _resume(self, instance: Instance, team: Team) -> None:
+        if instance.state is not State.PAUSED or not instance.sandbox.parked:
+            return
+        self._waking_bytes += (size := instance.sandbox.parked_bytes)
+        try:
+            await asyncio.shield(self._supervisor.resume(instance, team, None))
+        finally:
+            self._waking_bytes -= size
+
+    def _has_room(self, size: int) -> bool:
+        return self._gauge.has_room(size + self._waking_bytes)
+
+    def _any_awake(self) -> bool:
+        return any(i.state is not State.PAUSED for i in self._supervisor.instances.values())
+
+    async def _keep_waking(self) -> None:
+        while True:
+            await asyncio.sleep(2 * _LOOK_SECONDS)
+            try:
+                await self._wake_waiting()
+            except Exception:
+                logger.exception("Parked sandboxes were not woken")
 
     async def _wake_waiting(self) -> None:
-        """With room to spare, or it would only be parked again."""
-        for instance in list(self._supervisor.instances.values()):
-            sandbox = instance.sandbox
-            if (
-                sandbox.parked == "until_room"
-                and instance.state is State.PAUSED
-                and not self._stopping
-                and self._may_try(instance)
-                and self._gauge.read().spare > 2 * (sandbox.parked_bytes + START_BYTES)
-            ):
+        """Oldest first, and with room to grow, or each would only be parked again."""
+        idle_left = True
+        self._lonely_looks = 0 if self._any_awake() else self._lonely_looks + 1
+        waiting = filter(_waits_for_room, self._supervisor.instances.values())
+        for instance in sorted(waiting, key=lambda instance: instance.parked_at):
+            needed = instance.sandbox.parked_bytes + START_BYTES
+            if self._any_awake():
+                needed += min(needed, self._gauge.read().reserve)
+            while idle_left and not self._has_room(needed):
+                idle_left = await self._shortage.park_some(needed + self._waking_bytes)
+            if self._stopping or not _waits_for_room(instance):
+                continue
+            if self._has_room(needed) and self._shortage.may_try(instance):
                 try:
-                    team = self._team_of(sandbox.team_id)
-                    await asyncio.shield(self._supervisor.resume(instance, team, None))
+                    await self._resume(instance, self._team_of(instance.sandbox.team_id))
+                except NoHeadroomError as error:
+                    instance.sandbox.parked_bytes = self._gauge.read().spare + error.lacking_bytes
                 except KeikiError as error:
-                    self._failed_at[instance] = time.monotonic()
-                    logger.warning("Sandbox %s could not be woken: %s", sandbox.id, error)
+                    self._shortage.note_failure(instance, "woken", error)
+            elif time.monotonic() > instance.parked_at + _STREAM_WAIT_SECONDS or (
+                self._lonely_looks > _MOST_LONELY_LOOKS and not self._any_awake()
+            ):
+                instance.end_waiting_calls(_no_room())
 
 
-def _choose(candidates: list[_Candidate], short: int, *, critical: bool) -> list[_Candidate]:
-    """The idle with the most private memory, and once memory is critical, others too."""
-    chosen = []
-    for candidate in sorted(candidates, key=lambda c: -c.merit):
-        if short > 0 and (candidate.idle or critical):
-            chosen.append(candidate)
-            short -= candidate.private_bytes
-    return chosen[:_CHOSEN_AT_ONCE]
+def _waits_for_room(instance: Instance) -> bool:
+    parked = instance.state is State.PAUSED and instance.sandbox.parked
+    return parked == "until_room" or bool(parked and instance.has_clients)
+
+
+def _no_room() -> CapacityError:
+    return CapacityError(
+        "The sandbox is parked on disk, and the server has no memory left to wake it",
+        hint="Kill or pause a sandbox, and try again.",
+    )

@@ -121,10 +121,14 @@ class Supervisor:
                 instance.log,
                 link.wire,
                 sandbox.mounts,
+                instance.waiting_agent,
             )
         except BaseException:
             link.close()
             raise
+        finally:
+            if instance.waiting_agent and not instance.waiting_agent.is_suspended:
+                instance.waiting_agent = None
         sandbox.trace, instance.link = machine.trace, link
         if checkpoint.may_have_connections:
             self._tasks.spawn(self._probe(machine, link))
@@ -163,7 +167,7 @@ class Supervisor:
                 except (KeikiError, OSError) as error:
                     instance.log.event(f"it has no network: {error}")
             await agent.adopt(self._identity(instance))
-            await self._log_service(instance, agent)
+            self.follow_service(instance)
 
         self._tasks.spawn(reattach())
 
@@ -212,8 +216,9 @@ class Supervisor:
         self.follow_service(instance)
 
     def follow_service(self, instance: Instance) -> None:
-        if instance.guest:
-            self._tasks.spawn(self._log_service(instance, instance.guest[1]))
+        if instance.guest and instance.followed is not (agent := instance.guest[1]):
+            instance.followed = agent
+            self._tasks.spawn(self._log_service(instance, agent))
 
     async def _watch(self, instance: Instance, machine: Machine, link: Link) -> None:
         cause = await machine.wait()
@@ -363,15 +368,17 @@ class Supervisor:
         else:
             sandbox.time_left = max(sandbox.end_at - now, 0)
         sandbox.end_at, sandbox.parked = now, None
+        instance.end_waiting_calls(_paused(sandbox))
         self.restart_retention(instance)
         self.record(instance)
 
     async def _stop(self, instance: Instance, memory: bool) -> None:
         instance.require_alive()
         assert instance.guest
-        error = StateError(instance.sandbox.id, "used", State.PAUSED)
-        instance.saved = Held(await stop_guest(*instance.guest, error, memory=memory))
-        instance.guest = None
+        machine, agent = instance.guest
+        error = None if instance.sandbox.parked else _paused(instance.sandbox)
+        instance.saved = Held(await stop_guest(machine, agent, error, memory=memory))
+        instance.guest, instance.waiting_agent = None, None if error else agent
         if instance.ports:
             instance.ports.disconnect()
 
@@ -441,6 +448,7 @@ class Supervisor:
             self.history.close_log(instance.log, cause)
             if instance.guest:
                 instance.guest[1].close(instance.not_found())
+            instance.end_waiting_calls(instance.not_found())
             if instance.ports:
                 instance.ports.close()
             instance.transition = self._tasks.spawn(self._free(instance, reason))
@@ -486,6 +494,7 @@ class Supervisor:
                     self._leave_running(instance)
             if instance.state is State.PAUSED or instance.left:
                 instance.clear_timer()
+                instance.end_waiting_calls(AgentError("The server is stopping"))
                 metrics.SANDBOXES[instance.state].dec()
                 if instance.ports:
                     instance.ports.close()
@@ -498,3 +507,7 @@ class Supervisor:
             instance.watcher.cancel()
             instance.guest[0].leave()
             instance.guest[1].close(AgentError("The server is stopping"))
+
+
+def _paused(sandbox: Sandbox) -> StateError:
+    return StateError(sandbox.id, "used", State.PAUSED)

@@ -44,7 +44,7 @@ async def report(
         if instance.guest:
             own = unclaimed.pop(instance.guest[0], 0)
             with suppress(OSError):
-                held = instance.guest[0].footprint().private_bytes
+                held = instance.guest[0].private_bytes()
         elif instance.saved:
             checkpoint = instance.saved.checkpoint
             held, own = checkpoint.resident_bytes, unclaimed.pop(checkpoint, 0)

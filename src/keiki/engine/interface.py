@@ -7,6 +7,7 @@ work finish or unwinds it, so it leaves no frozen source and no half-made machin
 
 import socket
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,6 +15,14 @@ from typing import Protocol
 from keiki.engine.trees import Trees
 from keiki.engine.volumes import Hold, Mount, VolumeStore
 from keiki.errors import CapacityError
+
+CRITICAL_SHARE = 0.75
+"""With less than this part of the reserve left, sandboxes that grow have to be stopped."""
+
+
+def reserve_of(total: int) -> int:
+    """The memory that is kept free, for sandboxes to grow into until they can be parked."""
+    return min(total // 8, max(2 << 30, total // 32))
 
 
 class NoHeadroomError(CapacityError):
@@ -42,15 +51,6 @@ class Usage:
     cache_bytes: int
     disk_bytes: int
     oom_kills: int
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """What is cheap to learn about a machine."""
-
-    cpu_seconds: float
-    private_bytes: int
-    """The memory that its end would free."""
 
 
 @dataclass(frozen=True)
@@ -153,11 +153,17 @@ class Machine(Protocol):
     def oom_kills(self) -> list[float]:
         """The latest times, up to this moment, when its memory limit was seen to kill a process."""
 
-    def footprint(self) -> Footprint:
-        """Raises OSError once it has ended."""
+    def private_bytes(self) -> int:
+        """The memory that its end would free. Raises OSError once it has ended."""
 
-    async def hold_still(self) -> None:
-        """Keep it from running, and from being captured, until this is cancelled."""
+    def is_working(self) -> bool:
+        """Whether it has used more than a trickle of CPU in about the last second."""
+
+    def hold(self) -> Callable[[], None]:
+        """Keep it from running. Not during a capture. What is returned undoes this hold only."""
+
+    def release(self) -> bool:
+        """Undo any hold, and say whether there was one. Only a capture with `stop` can bear it."""
 
     async def kill(self) -> None:
         """Return once no process is left. Safe to repeat, and during a capture, which fails."""
@@ -197,6 +203,12 @@ class Engine(Protocol):
         """
 
     def memory(self) -> HostMemory: ...
+
+    def guarding_memory(
+        self, budget: int | None, on_short: Callable[[], None]
+    ) -> AbstractContextManager[object]:
+        """Within it, no checkpoint is loaded past `budget`. And whenever the host's memory turns
+        critical, or falls further, every machine is stopped until `on_short` has returned."""
 
     def shed_memory(self) -> int:
         """Free the memory of stored checkpoints that nothing uses, and say how much."""

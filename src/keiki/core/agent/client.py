@@ -134,6 +134,21 @@ class Agent:
         """
         return self._connection.detached()
 
+    def suspend(self) -> None:
+        """Call within `detached` when the machine has ended. Calls wait for `resume` or `close`."""
+        self._connection.suspend()
+
+    def resume(
+        self, connect: Callable[[], socket.socket], oom_kills: Callable[[], Iterable[float]]
+    ) -> None:
+        """Go on in a restore of the checkpoint that the machine ended in."""
+        self._oom_kills = oom_kills
+        self._connection.resume(connect)
+
+    @property
+    def is_suspended(self) -> bool:
+        return self._connection.is_suspended
+
     def close(self, error: KeikiError) -> None:
         """Fail every open and later call and stream with `error`. The first error stays."""
         self._connection.close(error)

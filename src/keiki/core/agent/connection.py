@@ -101,6 +101,7 @@ class Connection:
         self._held: Outbox | None = None
         """From DETACH until the next connection, frames wait here."""
         self._holders = 0
+        self.is_suspended = False
         self._disconnected = asyncio.Event()
         self._released = asyncio.Event()
         self._closed_while_detached = False
@@ -117,7 +118,8 @@ class Connection:
 
     @property
     def open_calls(self) -> int:
-        return len(self._calls)
+        """With the streams of commands, which have no call open between two replies."""
+        return len(self._calls) + len(self.before_detach)
 
     def send(
         self,
@@ -195,10 +197,22 @@ class Connection:
             self._raise_if_closed()
             yield
         finally:
-            self._holders -= 1
-            if not self._holders:
-                self._released.set()
-            self._open()
+            self._end_hold()
+
+    def suspend(self) -> None:
+        """Call within `detached`, to stay so until `resume`."""
+        self._holders += 1
+        self.is_suspended = True
+
+    def resume(self, connect: Callable[[], socket.socket]) -> None:
+        self._connect, self.is_suspended = connect, False
+        self._end_hold()
+
+    def _end_hold(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._released.set()
+        self._open()
 
     async def past_any_dump(self) -> None:
         """Wait out a detach. Raises if the machine ended there, as it does in a pause."""

@@ -124,7 +124,7 @@ async def _memory(member: _Member) -> tuple[int, int]:
     """Private and shared."""
     if isinstance(member, Instance) and member.guest:
         with suppress(OSError):  # It has just ended.
-            private = member.guest[0].footprint().private_bytes
+            private = member.guest[0].private_bytes()
             if not member.samples:
                 await member.take_sample()
             latest = member.samples.latest

@@ -125,10 +125,11 @@ class Replacer:
             else:
                 assert instance.guest
                 machine, agent = instance.guest
+                machine.release()
                 await stack.enter_async_context(agent.detached())
                 stack.enter_context(held := Held(await capture_guest(machine, agent, memory=True)))
-                still = self._tasks.spawn(machine.hold_still())  # It ends with the machine.
-                stack.callback(lambda: instance.gone or still.cancel())
+                release = machine.hold()
+                stack.callback(lambda: instance.gone or release())
             yield held
 
     async def _replace(
@@ -156,6 +157,7 @@ class Replacer:
                 instance.ports.disconnect()
             self._supervisor.follow_service(instance)
         else:
+            instance.end_waiting_calls(interruption)
             instance.saved = held.share()
             sandbox.paused_with_memory = held.checkpoint.has_memory
         self._supervisor.record(instance)

@@ -68,7 +68,10 @@ class Capture:
         pid: int,
         runtime: str,
         stop: Callable[[], Awaitable[None]] | None,
+        *,
+        held: bool,
     ) -> None:
+        self._held = held
         self._host = host
         self._living = living
         self._berth = berth
@@ -162,7 +165,7 @@ class Capture:
         return self._result
 
     async def _dump(self, base: ContainerCheckpoint | None) -> None:
-        stopped = False
+        stopped, held, self._held = False, self._held, False
 
         async def when_dumped() -> None:
             nonlocal stopped
@@ -183,6 +186,7 @@ class Capture:
                     self._folder,
                     lock_network=self._lock_network,
                     short_of_memory=self._stop is not None and self._is_short_of_memory(),
+                    held=held,
                     when_frozen=self._when_frozen,
                     when_dumped=when_dumped,
                 )

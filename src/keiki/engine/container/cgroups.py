@@ -37,9 +37,9 @@ class MemoryUse:
 
 class Cgroup:
     def __init__(self, folders: dict[str, str], *, unified: bool) -> None:
-        self.folders = self._folders = folders
+        self.folders = folders
         self._distinct = list(dict.fromkeys(folders.values()))
-        self._unified = unified
+        self.unified = unified
 
     @classmethod
     def top(cls, name: str, earlier: dict[str, str] | None = None) -> "Cgroup":
@@ -58,6 +58,7 @@ class Cgroup:
                 top = cls(own | kept, unified=False)
                 top._make()
             top._write("pids", "pids.max", int(_most_tasks() * _SHARE_OF_HOST_TASKS))
+            top.thaw()  # An earlier daemon may have died with its brake on.
         except OSError as error:
             raise HostError(
                 f"Cannot set up control groups: {error}",
@@ -66,8 +67,8 @@ class Cgroup:
         return top
 
     def child(self, name: str) -> "Cgroup":
-        folders = {controller: f"{folder}/{name}" for controller, folder in self._folders.items()}
-        return Cgroup(folders, unified=self._unified)
+        folders = {controller: f"{folder}/{name}" for controller, folder in self.folders.items()}
+        return Cgroup(folders, unified=self.unified)
 
     def names(self) -> set[str]:
         """Of the groups inside."""
@@ -78,14 +79,14 @@ class Cgroup:
         self._make()
         for controller in "memory", "pids":
             self._write(controller, "cgroup.procs", pid)
-        if self._unified:
+        if self.unified:
             self._write("cpu", "cpu.weight", 10000)
 
     def create(self, resources: Resources) -> None:
         self._make()
         memory, quota = resources.memory_mib << 20, resources.cpus * _PERIOD_US
         self._write("pids", "pids.max", resources.max_processes)
-        if self._unified:
+        if self.unified:
             self._write("cpu", "cpu.max", f"{quota} {_PERIOD_US}")
             self._write("memory", "memory.max", memory)
             optional = {"memory.swap.max": 0}
@@ -101,44 +102,45 @@ class Cgroup:
     def entrances(self) -> list[str]:
         """The files that a process writes 0 to, to join."""
         # On v1 a thread that moves itself takes no global lock, and so waits for no grace period.
-        name = "cgroup.procs" if self._unified else "tasks"
+        name = "cgroup.procs" if self.unified else "tasks"
         return [f"{folder}/{name}" for folder in self._distinct]
 
     def members_file(self) -> str:
-        return f"{self._folders['pids']}/cgroup.procs"
+        return f"{self.folders['pids']}/cgroup.procs"
 
     def pids(self) -> list[int]:
         return [int(pid) for pid in self._read("pids", "cgroup.procs").split()]
 
     def threads(self) -> list[int]:
-        name = "cgroup.threads" if self._unified else "tasks"
+        name = "cgroup.threads" if self.unified else "tasks"
         return [int(thread) for thread in self._read("pids", name).split()]
 
     def memory(self) -> MemoryUse:
         stat = self._table("memory", "memory.stat")
-        names = ("anon", "shmem", "file") if self._unified else _V1_MEMORY
+        names = ("anon", "shmem", "file") if self.unified else _V1_MEMORY
         anonymous, shared, cache = (stat[name] for name in names)
         return MemoryUse(anonymous, shared, cache - shared)
 
     def oom_kills(self) -> int:
-        name = "memory.events" if self._unified else "memory.oom_control"
+        name = "memory.events" if self.unified else "memory.oom_control"
         return self._table("memory", name)["oom_kill"]
 
     def refused_forks(self) -> int:
         return self._table("pids", "pids.events")["max"]
 
     def cpu_seconds(self) -> float:
-        if self._unified:
+        if self.unified:
             return self._table("cpu", "cpu.stat")["usage_usec"] / 1e6
         return int(self._read("cpuacct", "cpuacct.usage")) / 1e9
+
+    def start_freezing(self) -> None:
+        self._write("freezer", *(("cgroup.freeze", 1) if self.unified else (_V1_FREEZER, "FROZEN")))
 
     def freeze(self) -> None:
         """Blocks until no process of the group runs."""
         deadline = time.monotonic() + _FROZEN_WITHIN_S
-        self._write(
-            "freezer", *(("cgroup.freeze", 1) if self._unified else (_V1_FREEZER, "FROZEN"))
-        )
-        name, done = ("cgroup.events", "frozen 1") if self._unified else (_V1_FREEZER, "FROZEN")
+        self.start_freezing()
+        name, done = ("cgroup.events", "frozen 1") if self.unified else (_V1_FREEZER, "FROZEN")
         while done not in self._read("freezer", name):
             if time.monotonic() > deadline:
                 raise EngineError(f"The sandbox did not hold still within {_FROZEN_WITHIN_S} s")
@@ -147,7 +149,7 @@ class Cgroup:
     def thaw(self) -> None:
         with suppress(FileNotFoundError):
             self._write(
-                "freezer", *(("cgroup.freeze", 0) if self._unified else (_V1_FREEZER, "THAWED"))
+                "freezer", *(("cgroup.freeze", 0) if self.unified else (_V1_FREEZER, "THAWED"))
             )
 
     def destroy(self) -> None:
@@ -167,10 +169,10 @@ class Cgroup:
                 os.mkdir(folder)
 
     def _write(self, controller: str, name: str, value: int | str) -> None:
-        write_text(f"{self._folders[controller]}/{name}", str(value))
+        write_text(f"{self.folders[controller]}/{name}", str(value))
 
     def _read(self, controller: str, name: str) -> str:
-        return read_text(f"{self._folders[controller]}/{name}")
+        return read_text(f"{self.folders[controller]}/{name}")
 
     def _table(self, controller: str, name: str) -> dict[str, int]:
         words = self._read(controller, name).split()

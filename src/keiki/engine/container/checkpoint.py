@@ -98,6 +98,12 @@ class ContainerCheckpoint:
         return self.zygote is not None and self.zygote.alive
 
     @property
+    def bytes_of_sole_user(self) -> int:
+        """What is freed with its user, if it has only one, as a resumed machine's origin has."""
+        alone = self._users == 1 and not (self._owned or self._children)
+        return self.resident_bytes if alone else 0
+
+    @property
     def seed(self) -> Seed:
         """Read it on a worker thread."""
         if self._seed is None:

@@ -31,10 +31,14 @@ async def dump(
     *,
     lock_network: bool,
     short_of_memory: bool,
+    held: bool,
     when_frozen: Callable[[Worker], Awaitable[None]],
     when_dumped: Callable[[], Awaitable[None]],
 ) -> None:
-    """Writes `folder`/images. The guest stays frozen through both callbacks."""
+    """Writes `folder`/images. The guest stays frozen through both callbacks.
+
+    A guest that is `held` in its control group is taken from there, without running in between.
+    """
     images = folder / "images"
     images.mkdir()
     if short_of_memory:  # Under cgroup v1, pages on their way to the disk can cause an OOM kill.
@@ -46,6 +50,8 @@ async def dump(
         worker = zygote.fork_dump(berth.owner, uts, plain=host.plain, locks_network=nftables)
     loop = asyncio.get_running_loop()
     deadline = loop.call_later(DEADLINE_SECONDS, _kill, worker)
+
+    freezer = f"/proc/{os.getpid()}/root{berth.cgroup.folders['freezer']}"  # from the jail
 
     async def dumped(_: int) -> None:
         deadline.cancel()
@@ -60,6 +66,7 @@ async def dump(
             pid=pid,
             images_dir=host.jail.inside(images),
             leave_running=True,
+            freeze_cgroup=freezer if held else None,
             link_remap=True,
             tcp_skip_in_flight=True,
             ghost_limit=_MAX_DELETED_FILE,
@@ -77,6 +84,8 @@ async def dump(
     finally:
         deadline.cancel()
         worker.close()
+        if held:  # CRIU freezes it again, and a further try needs it to have moved on.
+            berth.cgroup.thaw()
 
 
 def recover(pid: int, host_pids: list[int]) -> None:

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import os
-from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
 from keiki.engine.container import disk_report, linux, manifest, metrics, self_test, survivors
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.boot import boot
+from keiki.engine.container.brake import Brake
 from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.host import Host
 from keiki.engine.container.machine import ContainerMachine
@@ -92,6 +93,12 @@ class ContainerEngine:
 
     def memory(self) -> HostMemory:
         return self._host.headroom.read()
+
+    def guarding_memory(
+        self, budget: int | None, on_short: Callable[[], None]
+    ) -> AbstractContextManager[object]:
+        self._host.headroom.budget = budget
+        return closing(Brake(self._host.cgroup, on_short))
 
     def shed_memory(self) -> int:
         self._spares.clear()

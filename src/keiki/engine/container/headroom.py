@@ -37,7 +37,7 @@ class Headroom:
         ]
 
     def read(self) -> HostMemory:
-        total, available = self._total_and_available()
+        total, available = self.total_and_available()
         used, shared = self._top.memory().private, self._zygotes.memory().private
         return HostMemory(total, available - self._promised, used, min(shared, used))
 
@@ -47,7 +47,7 @@ class Headroom:
         if size < _NEGLIGIBLE_BYTES:
             yield
             return
-        short = size + self._promised + _FLOOR_BYTES - self._total_and_available()[1]
+        short = size + self._promised + _FLOOR_BYTES - self.total_and_available()[1]
         if budgeted and self.budget:
             short = max(short, size + self._promised + self._top.memory().private - self.budget)
         if short > 0 and (short := short - self.shed()) > 0:
@@ -58,7 +58,7 @@ class Headroom:
         finally:
             self._promised -= size
 
-    def _total_and_available(self) -> tuple[int, int]:
+    def total_and_available(self) -> tuple[int, int]:
         found = _HOST.search(read_text("/proc/meminfo"))
         assert found
         host_total = total = int(found[1]) << 10

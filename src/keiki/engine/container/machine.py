@@ -18,8 +18,8 @@ from keiki.engine.container.host import Host
 from keiki.engine.container.limits import Limits
 from keiki.engine.container.manifest import Manifest
 from keiki.engine.container.survivors import Trace
-from keiki.engine.container.threads import in_thread, to_completion
-from keiki.engine.interface import Footprint, Usage, Wiring
+from keiki.engine.container.threads import to_completion
+from keiki.engine.interface import Usage, Wiring
 from keiki.errors import EngineError
 from keiki.guest.protocol import ADDRESS
 
@@ -43,7 +43,7 @@ class ContainerMachine:
         self._lingering: tuple[ContainerCheckpoint, asyncio.TimerHandle] | None = None
         self._capturing = asyncio.Lock()
         self._cause: str | None = None
-        self._doomed = asyncio.Event()
+        self._hold: object = None
         self._ended = asyncio.Event()
         self._limits = Limits(host, berth, pid, lambda text: self.on_event(text), self.end)
         host.watcher.add(self._limits)
@@ -111,18 +111,30 @@ class ContainerMachine:
     def oom_kills(self) -> list[float]:
         return self._limits.oom_kills()
 
-    def footprint(self) -> Footprint:
+    def private_bytes(self) -> int:
         self._running()
-        return Footprint(self.berth.cgroup.cpu_seconds(), self.berth.cgroup.memory().private)
+        return self.berth.cgroup.memory().private + self.berth.origin.bytes_of_sole_user
 
-    async def hold_still(self) -> None:
-        async with self._capturing:
-            try:
-                with suppress(OSError, EngineError):
-                    await to_completion(in_thread(self.berth.cgroup.freeze))
-                    await self._doomed.wait()
-            finally:
-                self.berth.cgroup.thaw()
+    def is_working(self) -> bool:
+        self._running()
+        return self._host.watcher.is_working(self._limits)
+
+    def hold(self) -> Callable[[], None]:
+        if not self._cause:
+            self.berth.cgroup.start_freezing()
+        hold = self._hold = object()
+
+        def undo() -> None:
+            if self._hold is hold:
+                self.release()
+
+        return undo
+
+    def release(self) -> bool:
+        hold, self._hold = self._hold, None
+        if hold:
+            self.berth.cgroup.thaw()
+        return hold is not None
 
     async def kill(self) -> None:
         self.end("it was killed")
@@ -131,9 +143,9 @@ class ContainerMachine:
     def end(self, cause: str) -> None:
         if not self._ended.is_set():
             self._cause = self._cause or cause
-            self._doomed.set()
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            self.release()  # on v1 a frozen process cannot die
 
     async def wait(self) -> str:
         await self._ended.wait()
@@ -159,6 +171,7 @@ class ContainerMachine:
                 self.pid,
                 self.runtime,
                 stop_now if stop else None,
+                held=self._hold is not None,
             )
             if memory:
                 origin = self.berth.origin
@@ -213,7 +226,6 @@ class ContainerMachine:
         if not self._cause:
             killed = self.berth.cgroup.oom_kills()
             self._cause = "it ran out of memory" if killed else "its agent exited"
-        self._doomed.set()
         self._ended.set()
 
     async def _clear_when_ended(self) -> None:

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import math
+import os
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Protocol
 
 from keiki.engine.container.cgroups import Cgroup
@@ -16,6 +19,10 @@ _REST_PER_WORK = 20
 # Far less than it takes to fill a megabyte, and what is left over adds up.
 _UNEXPLAINED_SECONDS = 0.002
 _LOOKS_PER_TURN = 16
+_WORKING_SHARE = 0.02
+"""Of a core."""
+_MEMORY_SECONDS = 0.25
+"""A machine's past use of CPU fades with this time constant."""
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +35,22 @@ class Watched(Protocol):
 
     def look(self, ran: bool) -> bool:
         """Returns whether it wants another look even if it does not run."""
+
+
+@dataclass
+class _Load:
+    at: float
+    share: float = 0
+    """Of a core, lately."""
+    unseen_seconds: float = 0
+    """Of CPU, since the last look at its limits."""
+
+    def add(self, cpu_seconds: float) -> None:
+        elapsed = max((now := time.monotonic()) - self.at, 1e-6)
+        kept = math.exp(-elapsed / _MEMORY_SECONDS)
+        self.share = self.share * kept + (1 - kept) * cpu_seconds / elapsed
+        self.at = now
+        self.unseen_seconds += cpu_seconds
 
 
 class Watcher:
@@ -44,7 +67,9 @@ class Watcher:
         self._ran: dict[Seat, float] = {}
         self._pool = pool
         self._pool_used = shutil.disk_usage(pool.path).used
-        self._all: set[Watched] = set()
+        self._all: dict[Watched, _Load] = {}
+        self._overall = _Load(time.monotonic())
+        self._core_count = len(os.sched_getaffinity(0))
         self._active: set[Watched] = set()
         self._cpu_seconds = 0.0
         self._unexplained = 0.0
@@ -52,16 +77,29 @@ class Watcher:
         self._task: asyncio.Task[None] | None = None
 
     def add(self, machine: Watched) -> None:
-        self._all.add(machine)
+        self._all[machine] = _Load(time.monotonic())
         self._active.add(machine)
         self._task = self._task or asyncio.create_task(self._run())
 
     def remove(self, machine: Watched) -> None:
-        self._all.remove(machine)
+        del self._all[machine]
         self._active.discard(machine)
         if self._task and not self._all:
             self._task.cancel()
             self._task = None
+
+    def is_working(self, machine: Watched) -> bool:
+        least = _WORKING_SHARE
+        if self._overall.share > self._core_count / 2:  # In a crowd, a worker gets less than that.
+            least = min(least, self._core_count / (4 * len(self._active) + 1))
+        return self._measure(machine).share > least
+
+    def _measure(self, machine: Watched) -> _Load:
+        self._unexplained -= (seconds := machine.new_cpu_seconds())
+        (load := self._all[machine]).add(seconds)
+        if seconds:
+            self._active.add(machine)
+        return load
 
     async def _run(self) -> None:
         worked = 0.0
@@ -76,6 +114,7 @@ class Watcher:
         """Returns the CPU time that it took."""
         before, self._cpu_seconds = self._cpu_seconds, self._top.cpu_seconds()
         self._unexplained += self._cpu_seconds - before
+        self._overall.add(self._cpu_seconds - before)
         if not self._active and self._unexplained < _UNEXPLAINED_SECONDS:
             self.cores.balance({})
             return 0
@@ -87,7 +126,7 @@ class Watcher:
         recent = list(self._active)
         worked = await self._look_at(recent)
         if self._unexplained >= _UNEXPLAINED_SECONDS:
-            worked += await self._look_at(list(self._all.difference(recent)))
+            worked += await self._look_at(list(self._all.keys() - recent))
             self._unexplained = 0
         self._unexplained = max(self._unexplained, -_UNEXPLAINED_SECONDS)
         started = time.thread_time()
@@ -99,9 +138,10 @@ class Watcher:
         worked = 0.0
         for first in range(0, len(machines), _LOOKS_PER_TURN):
             started = time.thread_time()
-            for machine in self._all.intersection(machines[first : first + _LOOKS_PER_TURN]):
+            for machine in self._all.keys() & machines[first : first + _LOOKS_PER_TURN]:
                 with suppress(FileNotFoundError, ProcessLookupError):  # it is ending
-                    self._unexplained -= (seconds := machine.new_cpu_seconds())
+                    load = self._measure(machine)
+                    seconds, load.unseen_seconds = load.unseen_seconds, 0
                     if machine.seat:
                         self._ran[machine.seat] = seconds
                     if machine.look(seconds > 0) or seconds:
