@@ -17,19 +17,29 @@ HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 
 MIB = 1 << 20
 
 
-async def contents(box):
-    """Read from the host, so that nothing of the guest is trusted to be right."""
-    on_host, found = {}, {}
+def host_pids(box):
+    found = {}
     for pid in box.machine.berth.cgroup.pids():
         with suppress(FileNotFoundError, ProcessLookupError):  # CRIU, which is just leaving
-            on_host[guest_processes.guest_pid(pid)] = pid
-    for pid, areas in (await box.ask("change - 0")).items():
-        with linux.opened(f"/proc/{on_host[int(pid)]}/mem", os.O_RDONLY) as memory:
-            for start, size in areas:
-                data = os.pread(memory, size, start)
-                assert len(data) == size
-                found[pid, hex(start), size] = zlib.crc32(data)
+            found[guest_processes.guest_pid(pid)] = pid
     return found
+
+
+def checksum(pid, start, size):
+    with linux.opened(f"/proc/{pid}/mem", os.O_RDONLY) as memory:
+        data = os.pread(memory, size, start)
+    assert len(data) == size
+    return zlib.crc32(data)
+
+
+async def contents(box):
+    """Read from the host, so that nothing of the guest is trusted to be right."""
+    on_host = host_pids(box)
+    return {
+        (pid, hex(start), size): checksum(on_host[int(pid)], start, size)
+        for pid, areas in (await box.ask("change - 0")).items()
+        for start, size in areas
+    }
 
 
 @pytest.mark.parametrize("seed", [0, *HEAVY_SEEDS])
@@ -141,3 +151,32 @@ async def test_a_small_change_takes_little_memory_and_disk(bench, tmp_path):
     await child.store()
     assert len(blocks(child) - blocks(parent)) * linux.PAGE < 4 * MIB
     parent.release(), child.release()
+
+
+def frames_of(pid, start, size):
+    with linux.opened(f"/proc/{pid}/pagemap", os.O_RDONLY) as pagemap:
+        return frames.in_memory(pagemap, start, size)[0]
+
+
+def huge_bytes(pid):
+    fields = linux.read_text(f"/proc/{pid}/smaps_rollup").split()
+    return int(fields[fields.index("AnonHugePages:") + 1]) << 10
+
+
+async def test_grandchildren_and_orphans_get_their_own_heaps(bench, tmp_path):
+    source = await bench.boot(tmp_path)
+    await source.serve_bare(Path(__file__).with_name("family.py"))
+    inherited, heaps = await source.ask("look")
+    checkpoint = await source.capture()
+    boxes = source, await bench.start(checkpoint), await bench.start(checkpoint)
+    has_huge_pages = huge_bytes(checkpoint.zygote.pid) > 0
+    checkpoint.release()
+    original, first, second = map(host_pids, boxes)
+    for pid, start in heaps:
+        assert checksum(first[pid], start, 8 * MIB) == checksum(original[pid], start, 8 * MIB)
+        assert frames.same(*(frames_of(on[pid], start, 8 * MIB) for on in (first, second))).all()
+        assert huge_bytes(first[pid]) >= 6 * MIB * has_huge_pages
+    members = guest_processes.survey(first[pid] for pid, _ in heaps)
+    page = {p.host_pid: frames_of(p.host_pid, inherited, linux.PAGE) for p in members}
+    pairs = [(page[p.host_pid], page[p.host_parent]) for p in members if p.host_parent in page]
+    assert [frames.same(*pair).all() for pair in pairs] == [True] * 4

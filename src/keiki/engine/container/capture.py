@@ -20,6 +20,7 @@ from keiki.engine.container import (
     moved_sockets,
     openssl_seeds,
     segments,
+    staging,
     terminal_queues,
     terminals,
     unrestorable,
@@ -266,7 +267,7 @@ class Capture:
         mapped_locks.keep(self._images)
         mending.save(self._notes, self._images)
         if not self._host.plain:
-            criu_images.hand_over(self._images, regions)
+            staging.hand_over(self._images, regions)
             criu_images.drop_cgroups(self._images)
             if self._lock_network and not locks_network:
                 criu_images.set_network_lock(self._images, criu_images.LOCK_NOTHING)

@@ -1,4 +1,4 @@
-"""Reads a finished dump, and edits it so that restores take their regions from a zygote."""
+"""Reads a finished dump, and edits it for the restores to come."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,10 @@ from keiki.engine.container.linux import PAGE
 from keiki.engine.container.regions import Region
 
 LOCK_WITH_NFTABLES, LOCK_NOTHING = 2, 3
+MAP_ANONYMOUS, MAP_NORESERVE = 0x20, 0x4000
+FILE_PRIVATE, ANON_PRIVATE = 1 << 6, 1 << 9
 
-_MAP_PRIVATE, _MAP_ANONYMOUS, _MAP_NORESERVE = 0x2, 0x20, 0x4000
-_REGULAR, _HEAP, _FILE_PRIVATE, _ANON_PRIVATE = 1, 1 << 5, 1 << 6, 1 << 9
+_MAP_PRIVATE, _REGULAR, _HEAP = 0x2, 1, 1 << 5
 _PAGES_PRESENT = 1 << 2
 
 
@@ -22,32 +23,11 @@ def plain_mappings(images: Path) -> set[tuple[int, int, int]]:
     """The pid, start and size of each private mapping with no flag that sets it apart."""
     return {
         (pid, vma.start, vma.end - vma.start)
-        for pid in _pids(images)
+        for pid in pids(images)
         for vma in read_image(images / f"mm-{pid}.img", "Mm")[1][0].vmas
-        if vma.status & ~_HEAP in (_REGULAR | _ANON_PRIVATE, _REGULAR | _FILE_PRIVATE)
-        and vma.flags & ~(_MAP_NORESERVE | _MAP_ANONYMOUS) == _MAP_PRIVATE
+        if vma.status & ~_HEAP in (_REGULAR | ANON_PRIVATE, _REGULAR | FILE_PRIVATE)
+        and vma.flags & ~(MAP_NORESERVE | MAP_ANONYMOUS) == _MAP_PRIVATE
     }
-
-
-def hand_over(images: Path, regions: Sequence[Region]) -> None:
-    """Take the regions' pages out of the images, and name each region as zygote.c expects."""
-    by_pid: dict[int, dict[int, int]] = {}
-    for index, region in enumerate(regions):
-        by_pid.setdefault(region.pid, {})[region.start] = index
-    # CRIU maps memory through libc only for a task that has a parent image, even an empty one.
-    (images / "parent").mkdir()
-    (images / "parent").chmod(0o755)
-    for pid, indexes in by_pid.items():
-        magic, (mm,) = read_image(images / f"mm-{pid}.img", "Mm")
-        for vma in mm.vmas:
-            if vma.start in indexes and vma.status & (_ANON_PRIVATE | _FILE_PRIVATE):
-                index = indexes[vma.start]
-                vma.status = vma.status & ~_FILE_PRIVATE | _ANON_PRIVATE
-                vma.flags &= ~_MAP_ANONYMOUS
-                vma.pgoff = index * PAGE
-                vma.shmid = 1 << 40 | index  # unique, or CRIU would use the parent task's mapping
-        write_image(images / f"mm-{pid}.img", magic, [mm])
-        _remove_pages(images, pid, [regions[index] for index in indexes.values()])
 
 
 def plain_bytes(images: Path) -> int:
@@ -84,13 +64,16 @@ def make_portable(images: Path) -> None:
         image.symlink_to(f"/proc/self/cwd/{USERNS_IMAGE}")
 
 
-def _pids(images: Path) -> list[int]:
+def pids(images: Path) -> list[int]:
     return sorted(int(image.stem.removeprefix("mm-")) for image in images.glob("mm-*.img"))
 
 
-def _remove_pages(images: Path, pid: int, regions: Sequence[Region]) -> None:
+def remove_pages(images: Path, pid: int, regions: Sequence[Region]) -> list[tuple[int, int]]:
+    """Returns the start and end of each stretch of pages that is left."""
     pagemap = images / f"pagemap-{pid}.img"
     magic, (head, *entries) = read_image(pagemap, "PagemapHead", "Pagemap")
+    if not regions:
+        return _spans(entries)
     pages = images / f"pages-{head.pages_id}.img"
     kept = []
     with linux.opened(pages, os.O_RDONLY) as old:
@@ -105,8 +88,11 @@ def _remove_pages(images: Path, pid: int, regions: Sequence[Region]) -> None:
                 while position < end:
                     position += new.write(os.pread(old, min(end - position, 1 << 20), position))
     write_image(pagemap, magic, [head, *kept])
-    write_image(images / "parent" / pagemap.name, magic, [head])
-    (images / "parent" / pages.name).touch()
+    return _spans(kept)
+
+
+def _spans(entries: Sequence[Any]) -> list[tuple[int, int]]:
+    return [(entry.vaddr, entry.vaddr + entry.nr_pages * PAGE) for entry in entries]
 
 
 def _outside(entries: Sequence[Any], regions: Sequence[Region]) -> Iterator[tuple[int, int, int]]:

@@ -76,12 +76,11 @@ class GuestProcess:
 
     @cached_property
     def _private_mappings(self) -> list[_Mapping]:
-        found, premap_offset = [], 0
+        found = []
         for start, end, read, run, offset, file, name in _PRIVATE.findall(self.maps):
             size = int(end, 16) - int(start, 16)
-            region = Region(self.pid, int(start, 16), size, premap_offset)
+            region = Region(self.pid, int(start, 16), size)
             found.append(_Mapping(region, read == "r", run == "x", int(offset, 16), file, name))
-            premap_offset += size
         return found
 
     def shared_files(self) -> list[str]:

@@ -31,8 +31,6 @@ class Region:
     """In the guest."""
     start: int
     size: int
-    premap_offset: int
-    """How far into CRIU's staging area the restore puts it, on its way to `start`."""
     borrowing: Borrowing | None = None
 
 

@@ -12,6 +12,7 @@ from keiki.engine.container import (
     linux,
     mending,
     metrics,
+    staging,
     volume_mounts,
 )
 from keiki.engine.container.berth import Berth
@@ -40,7 +41,8 @@ async def restore(
         ]
         into = Surroundings(berth.namespace, entrances, berth.owner)
         plain = host.plain and not memory.regions
-        worker = zygote.fork_restore(into, plain=plain, locks_network=memory.locks_network)
+        tasks = staging.tasks(checkpoint.images)
+        worker = zygote.fork_restore(into, tasks, plain=plain, locks_network=memory.locks_network)
     first: list[int] = []
 
     async def namespaces_exist(pid: int) -> None:

@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/netlink.h>
+#include <linux/sched.h>
 #include <linux/securebits.h>
 #include <pthread.h>
 #include <sched.h>
@@ -36,7 +37,7 @@
 #define ARENA_SIZE (16ul << 40) /* regions lie in the second or third such stretch of addresses */
 #define MAX_COPIERS 8
 #define MAX_FDS 16
-#define MAX_SKIPS 4096
+#define MAX_ROWS 4096
 #define CHANNEL 3 /* where criu is told to find its socket */
 #define TERMINAL_READ 16384
 #define RESTART_UNLESS_HANDLED -514ull
@@ -51,12 +52,14 @@ enum { DROP, READ_FILE, READ_SHARED, READ_OWNED };
 
 struct request { uint64_t kind, plain, owner, locks_network; };
 struct plan { uint64_t arena, regions, patches, steps, running; };
-struct region { uint64_t address, size, inherit, inherit_size, aligned_pid, phase,
+struct region { uint64_t address, size, inherit, inherit_size,
                 lender, lent_offset, lent_size, first_patch, patches, placed; };
 struct patch { uint64_t offset, size; };
 struct step { uint64_t kind, region, offset, size, from, pid, compare; };
 struct skip { uint64_t pid, start, end; };
-struct ledger { uint64_t pid, moved, copied, skips; struct skip skip[MAX_SKIPS]; };
+struct task { uint32_t pid, descendants, first_region, regions, phase; }; /* in depth-first order */
+struct ledger { uint64_t pid, moved, copied, rows;
+                union { struct skip skip[MAX_ROWS]; struct task task[MAX_ROWS]; }; };
 
 static struct region *regions;
 static struct patch *patches;
@@ -64,6 +67,14 @@ static uint64_t region_count, patch_count;
 static struct ledger *ledger;        /* shared with the daemon, for one dump or restore */
 static int dumping;
 static uint64_t premap, premap_size; /* where criu gathers this task's mappings */
+
+/* libc's syscall, which this library replaces. */
+static long kernel(long call, long a, long b, long c, long d, long e, long f) {
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    __asm__ volatile("syscall" : "+a"(call) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                     : "rcx", "r11", "memory");
+    return call < 0 && call > -4096 ? errno = -call, -1 : call;
+}
 
 static int within(uint64_t start, uint64_t size, uint64_t outer, uint64_t outer_size) {
     errno = EINVAL;
@@ -194,8 +205,6 @@ static int load(int plan_fd, int pages_fd) {
 /* Serving */
 
 static void be_root(void) { syscall(SYS_setresuid, -1, 0, -1); }
-static void hide_regions(void) { madvise((void *)ARENA_SIZE, 2 * ARENA_SIZE, MADV_DONTFORK); }
-static void show_regions(void) { madvise((void *)ARENA_SIZE, 2 * ARENA_SIZE, MADV_DOFORK); }
 
 /* Descriptors: the channel, the ledger, then for a dump its UTS namespace, and for a restore its
  * mount namespace and cgroups. */
@@ -219,10 +228,9 @@ static int become_worker(const struct request *request, const int *fds, int coun
         setfsuid(0);
         prctl(PR_SET_DUMPABLE, 0);
     }
-    /* criu's helpers need no regions. They all precede the guest, and the last uses libc's fork. */
     if (request->kind == RESTORE) {
-        hide_regions();
-        pthread_atfork(hide_regions, show_regions, be_root);
+        madvise((void *)ARENA_SIZE, 2 * ARENA_SIZE, MADV_DONTFORK); /* see fork_task */
+        pthread_atfork(NULL, NULL, be_root);
     }
     if (request->locks_network && !request->plain) dlopen(NFTABLES, RTLD_NOW | RTLD_GLOBAL);
     dumping = request->kind == DUMP;
@@ -353,7 +361,7 @@ static void *place(uint64_t at, size_t size, int prot, int flags, uint64_t index
         __atomic_add_fetch(&ledger->moved, 1, __ATOMIC_RELAXED);
     } else {
         static const char zeros[PAGE];
-        if (map(at, size, RW, flags | ANONYMOUS, -1, 0) == MAP_FAILED) return MAP_FAILED;
+        if (map(at, size, RW, (flags & ~MAP_GROWSDOWN) | ANONYMOUS, -1, 0) == MAP_FAILED) return MAP_FAILED;
         for (size_t i = 0; i < from_size; i += PAGE)
             if (memcmp(from + i, zeros, PAGE)) memcpy(to + i, from + i, PAGE);
         __atomic_add_fetch(&ledger->copied, 1, __ATOMIC_RELAXED);
@@ -362,12 +370,50 @@ static void *place(uint64_t at, size_t size, int prot, int flags, uint64_t index
     return prot != RW && mprotect(to, size, prot) ? MAP_FAILED : to;
 }
 
-/* Huge pages survive a move only between addresses that are equal modulo their size, so start
- * the area where that holds for the task's largest region. */
+static const struct task *find_task(uint32_t pid) {
+    for (struct task *t = ledger->task; t < ledger->task + ledger->rows % MAX_ROWS; t++)
+        if (t->pid == pid) return t;
+    return NULL;
+}
+
+static void advise(uint64_t first, uint64_t count, int advice) {
+    if (within(first, count, 0, region_count))
+        for (struct region *r = regions + first; r < regions + first + count; r++)
+            madvise((void *)(r->placed ?: r->address), r->size, advice);
+}
+
+/* The new task inherits only the regions that it or its descendants will place or borrow. One that
+ * the table lacks gets all that have yet to be placed. */
+static long fork_task(const struct clone_args *how, size_t size) {
+    const struct task *own = find_task(getpid()), *child = find_task(*(pid_t *)how->set_tid);
+    if (!premap) own = NULL; /* criu's own pid is not one of the guest's */
+    if (own && child) advise(own->first_region, own->regions, MADV_DONTFORK);
+    madvise((void *)ARENA_SIZE, 2 * ARENA_SIZE, child ? MADV_DONTFORK : MADV_DOFORK);
+    for (const struct task *t = child; t && t <= child + child->descendants; t++)
+        advise(t->first_region, t->regions, MADV_DOFORK);
+    if (child && within(child->first_region, child->regions, 0, region_count))
+        for (struct region *r = regions + child->first_region, *end = r + child->regions; r < end; r++)
+            if (r->lent_size) advise(r->lender, 1, MADV_DOFORK);
+    long pid = kernel(SYS_clone3, (long)how, size, 0, 0, 0, 0);
+    if (pid > 0 && own) advise(own->first_region, own->regions, MADV_DOFORK);
+    return pid;
+}
+
+long syscall(long call, ...) {
+    long a[6];
+    va_list rest;
+    va_start(rest, call);
+    for (int i = 0; i < 6; i++) a[i] = va_arg(rest, long);
+    va_end(rest);
+    if (call == SYS_clone3 && region_count && ((struct clone_args *)a[0])->set_tid)
+        return fork_task((void *)a[0], a[1]);
+    return kernel(call, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+
+/* The staging area starts where the task's largest region keeps its huge pages. */
 static void *reserve(size_t size) {
-    uint64_t pid = getpid(), phase = 0;
-    for (struct region *r = regions; r < regions + region_count; r++)
-        if (r->aligned_pid == pid) phase = r->phase;
+    const struct task *own = find_task(getpid());
+    uint64_t phase = own ? own->phase : 0;
     char *room = map(0, size + HUGE_PAGE, PROT_NONE, ANONYMOUS, -1, 0);
     if (room == MAP_FAILED) return room;
     size_t lead = (phase - (uint64_t)room) % HUGE_PAGE;
@@ -378,15 +424,13 @@ static void *reserve(size_t size) {
     return room + lead;
 }
 
-/* The images name a region as a private mapping of no file, at the offset of its index. The
+/* staging.py names a region as a private mapping of no file, at the offset of its index. The
  * kernel refuses such a call, so a criu that bypassed this function would fail, not restore zeros. */
 void *mmap64(void *at, size_t size, int prot, int flags, int fd, off64_t offset) {
     if (region_count && fd == -1 && (flags & MAP_FIXED) && !(flags & MAP_ANONYMOUS))
         return place((uint64_t)at, size, prot, flags, offset / PAGE);
     if (region_count && !at && prot == PROT_NONE && flags == (MAP_PRIVATE | MAP_ANONYMOUS))
         return reserve(size);
-    /* criu makes every area writable at first, which overcommit refuses for huge reservations. */
-    if (size >= 1ul << 30 && (flags & MAP_ANONYMOUS)) flags |= MAP_NORESERVE;
     return map((uint64_t)at, size, prot, flags, fd, offset);
 }
 
@@ -402,8 +446,8 @@ int ioctl(int fd, unsigned long request, ...) {
     va_start(rest, request);
     struct { uint64_t size, flags, start, end, walk_end; } *scan = va_arg(rest, void *);
     va_end(rest);
-    if (request == PAGEMAP_SCAN_REQUEST && ledger)
-        for (struct skip *s = ledger->skip; s < ledger->skip + ledger->skips % MAX_SKIPS; s++)
+    if (request == PAGEMAP_SCAN_REQUEST && dumping)
+        for (struct skip *s = ledger->skip; s < ledger->skip + ledger->rows % MAX_ROWS; s++)
             if (s->start == scan->start && s->end == scan->end && s->pid == owner_of_pagemap(fd))
                 return scan->walk_end = scan->end, 0;
     return syscall(SYS_ioctl, fd, request, scan);

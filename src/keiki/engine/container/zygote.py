@@ -16,6 +16,7 @@ from keiki.errors import EngineError
 
 ARENA_SIZE = 16 << 40
 MAX_SKIPS = 4095
+TASK = struct.Struct("5I")
 
 _CHECK_SECONDS = 0.2
 _REQUEST = struct.Struct("4Q")
@@ -145,18 +146,22 @@ class Zygote:
         """It joins the guest's UTS namespace, which CRIU then spends no process on, either way."""
         return self._fork(_REQUEST.pack(_Request.DUMP, plain, owner, locks_network), [uts])
 
-    def fork_restore(self, into: Surroundings, *, plain: bool, locks_network: bool) -> Worker:
+    def fork_restore(
+        self, into: Surroundings, tasks: bytes, *, plain: bool, locks_network: bool
+    ) -> Worker:
         """With `plain`, the worker is an ordinary `criu`, without this library."""
         request = _REQUEST.pack(_Request.RESTORE, plain, into.owner, locks_network)
-        return self._fork(request, [into.mount_namespace, *into.cgroup_files])
+        return self._fork(request, [into.mount_namespace, *into.cgroup_files], tasks)
 
     def close(self) -> None:
         self._control.close()
 
-    def _fork(self, request: bytes, fds: Sequence[int]) -> Worker:
+    def _fork(self, request: bytes, fds: Sequence[int], tasks: bytes = b"") -> Worker:
         ours, theirs = _socket_pair()
         with theirs, open(os.memfd_create("ledger"), "wb", buffering=0) as file:
             file.truncate(_LEDGER_SIZE)
+            if (rows := len(tasks) // TASK.size) <= MAX_SKIPS:
+                file.write(_LEDGER.pack(0, 0, 0, rows) + tasks)
             worker = Worker(ours, mmap.mmap(file.fileno(), _LEDGER_SIZE))
             try:
                 self._send(request, [theirs.fileno(), file.fileno(), *fds])

@@ -9,11 +9,11 @@ import numpy as np
 
 from keiki.engine.container import frames
 from keiki.engine.container.frames import ABSENT, Frames, Mask
-from keiki.engine.container.linux import HUGE_PAGE, PAGE
+from keiki.engine.container.linux import PAGE
 from keiki.engine.container.regions import Region, inheritance, lay_out
 
 _HEAD = struct.Struct("5Q")
-_REGION = struct.Struct("12Q")
+_REGION = struct.Struct("10Q")
 _PATCH = struct.Struct("2Q")
 _STEP = struct.Struct("7Q")
 
@@ -60,7 +60,6 @@ def make_plan(
     If the guest is `running`, pages that can no longer be read are left out.
     """
     base_offsets = lay_out(base.regions)
-    largest = {r.pid: r for r in sorted(regions, key=lambda r: r.size) if r.size >= HUGE_PAGE}
     table: list[bytes] = []
     patches: list[bytes] = []
     steps, new_pages = [], 0
@@ -72,9 +71,7 @@ def make_plan(
             at, size = base_offsets[inherited.index] + inherited.offset, inherited.size
             before[: size // PAGE] = base.frames_at(at, size)
             source = base.arena + at
-        aligned_pid = region.pid if largest.get(region.pid) is region else 0
-        phase = (region.start - region.premap_offset) % HUGE_PAGE
-        own = arena + offset, region.size, source, size, aligned_pid, phase
+        own = arena + offset, region.size, source, size
         table.append(_REGION.pack(*own, *_borrowed(region, patches), 0))
         had, has = before != ABSENT, content.frames != ABSENT
         wanted = has & ~frames.same(content.frames, before)
