@@ -1,5 +1,6 @@
 """What the host's own failures leave: a power cut, and its out-of-memory killer."""
 
+import os
 import sqlite3
 import subprocess
 from contextlib import closing, contextmanager
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from keiki.engine.container.pool import Pool, make_image
 from keiki.store import Batch, Database, StateTables
 from tests.durability import support
 from tests.harness import wait_until
@@ -38,6 +40,19 @@ def test_a_running_sandboxs_record_reaches_the_disk_unasked(data_dir):
         StateTables(database).apply(Batch(sandboxes={"a": row}))
         # The kernel by itself would write it after 30 s.
         assert wait_until(after_a_power_cut, timeout=20) == [("a",)]
+
+
+def test_blocks_that_no_file_owns_go_back_to_the_disk(data_dir):
+    make_image(image := data_dir / "pool.xfs")
+    with mounted(image) as folder:  # Without `discard` they stay, as after a crash.
+        with (folder / "file").open("wb") as file:
+            file.write(b"x" * (32 << 20))
+            os.fsync(file)
+        (folder / "file").unlink()
+    before = image.stat().st_blocks * 512
+    (pool := Pool(data_dir)).open()
+    pool.close()
+    assert image.stat().st_blocks * 512 < before - (30 << 20)
 
 
 def test_the_oom_killer_spares_the_server_and_its_zygotes_and_no_guest(keeper, client):

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from keiki.engine.container import linux
@@ -157,6 +158,10 @@ class Pool:
         mount_image(self._image, self.path, "xfs", "discard,nouuid,prjquota", "discard,nouuid")
 
     def _sweep(self) -> None:
+        if self._image.exists():
+            # Writes that a host crash cut short leave blocks in the image that no file owns.
+            with suppress(HostError):  # The disk beneath may have no holes.
+                run("fstrim", self.path)
         going_on = True
         while going_on:
             going_on = self._discarded.get()
