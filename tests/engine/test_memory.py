@@ -109,20 +109,20 @@ async def test_a_write_just_after_a_failed_dump_reaches_the_copy(bench, tmp_path
     address, _ = await source.ask("look")
     first = await source.capture()
     tracker = source.machine.berth.write_tracker
-    protect = tracker.protect
+    register = tracker.register
     assert tracker.active
 
-    def protect_late(pid, pagemap, start, size):
+    def protect_late(pid, start, size):
         """The page has been found unwritten. CRIU now fails, and so lets the guest write it."""
         if start <= address < start + size and tracker.tracks(pid):
             monkeypatch.undo()
             os.kill(pid, signal.SIGUSR1)
             with linux.opened(f"/proc/{pid}/mem", os.O_RDONLY) as memory:
                 wait_until(lambda: os.pread(memory, 1, address) == b"\2", "the guest's write")
-        protect(pid, pagemap, start, size)
+        return register(pid, start, size)
 
     assert await source.ask("cork") == [address, 1]
-    monkeypatch.setattr(tracker, "protect", protect_late)
+    monkeypatch.setattr(tracker, "register", protect_late)
     (copy,) = await source.fork()
     first.release()
     assert await copy.ask("look") == await source.ask("look") == [address, 2]

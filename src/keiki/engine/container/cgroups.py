@@ -4,7 +4,8 @@ import errno
 import os
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -135,6 +136,14 @@ class Cgroup:
 
     def start_freezing(self) -> None:
         self._write("freezer", *(("cgroup.freeze", 1) if self.unified else (_V1_FREEZER, "FROZEN")))
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        try:
+            self.freeze()
+            yield
+        finally:
+            self.thaw()
 
     def freeze(self) -> None:
         """Blocks until no process of the group runs."""

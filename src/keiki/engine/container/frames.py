@@ -10,6 +10,7 @@ import mmap
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,10 @@ _FIEMAP_HEAD = struct.Struct("QQIIII")
 _EXTENT = struct.Struct("QQQ16xI12x")
 _EXTENTS_PER_CALL = 512
 _PLAIN_EXTENT_FLAGS = 0x1 | 0x2000  # last, shared
+
+
+def pagemap_of(pid: int) -> AbstractContextManager[int]:
+    return linux.opened(f"/proc/{pid}/pagemap", os.O_RDONLY)
 
 
 def in_memory(pagemap: int, address: int, size: int) -> tuple[Frames, Mask]:

@@ -1,41 +1,34 @@
 """Takes a guest's anonymous memory past CRIU's images: into a zygote, or straight to the disk."""
 
 import asyncio
-import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from keiki.engine.container import criu_images, family_pages, frames, guest_processes, linux
+from keiki.engine.container import criu_images, frames, guest_pages, guest_processes
 from keiki.engine.container.berth import Berth
+from keiki.engine.container.frames import Mask
+from keiki.engine.container.guest_pages import LARGE, Found, HostRegion
 from keiki.engine.container.guest_processes import GuestProcess
 from keiki.engine.container.headroom import Headroom
 from keiki.engine.container.linux import PAGE
 from keiki.engine.container.regions import Region
 from keiki.engine.container.threads import in_thread
 from keiki.engine.container.zygote import MAX_SKIPS, Zygote
-from keiki.engine.container.zygote_plan import Base, Content, make_plan
+from keiki.engine.container.zygote_plan import Base, make_plan
 from keiki.errors import EngineError
 
 Area = tuple[int, int, int]
 """A host pid, a start and an end."""
 
-_LARGE = 256 << 10
-_MIN_REGION_PAGES = 4
-# A program's data is shared once this part of it is written. In copies it is anonymous memory,
-# since the kernel cannot share the written pages of a file's mapping in any other way.
-_MIN_WRITTEN_DATA = 0.25
-# A zygote has two mappings a region, under the kernel's default limit of 65,530.
-_MAX_REGIONS = 16_000
-# Planning takes 8 bytes for each page of address space, used or not.
-_MAX_ADDRESS_SPACE = 64 << 30
 # Less than this is copied in about the time that it takes to set tracking up.
 _MIN_COPIED_AHEAD = 128 << 20
 _MIN_TRACKED_PROCESS = 32 << 20
+# Past this many written stretches, one pass over the whole mapping is quicker.
+_MAX_PROTECTED_RUNS = 64
 
 
 @dataclass(frozen=True)
@@ -47,15 +40,6 @@ class Loaded:
     shared_bytes: int = 0
     new_bytes: int = 0
     """At most how much of that is not shared with the checkpoint it was derived from."""
-
-
-@dataclass(frozen=True)
-class Found:
-    """Where a guest's pages are, for as long as it stays frozen."""
-
-    regions: list[Region]
-    contents: list[Content]
-    size: int
 
 
 class MissedAreasError(Exception):
@@ -90,11 +74,14 @@ class LiveMemory:
 
     def start_copy(self, processes: Sequence[GuestProcess]) -> list[Area]:
         """Copy the frozen guest while CRIU dumps it. Returns the areas that CRIU can leave out."""
-        chosen = self._choose(processes)
+        chosen = guest_pages.choose(self._berth, processes)
         data = {region for process in processes for region in process.program_data()}
 
         def find() -> Found:
-            return self._arrange(*self._read(chosen, processes), processes)
+            unwritten = self._unwritten(areas := guest_pages.trackable(chosen, processes))
+            if not self._in_place:
+                self._protect(areas, unwritten)
+            return guest_pages.find(self._berth, chosen, processes, unwritten)
 
         def plan() -> tuple[bytes, Loaded]:
             self.found = find()
@@ -108,8 +95,8 @@ class LiveMemory:
         else:
             self._copying = asyncio.create_task(copy())
         host_pids = {process.pid: process.host_pid for process in processes}
-        large = (region for region in chosen if region.size >= _LARGE and region not in data)
-        self._skipped = sorted(large, key=_size)[-MAX_SKIPS:]
+        large = (region for region in chosen if region.size >= LARGE and region not in data)
+        self._skipped = sorted(large, key=lambda region: region.size)[-MAX_SKIPS:]
         return [(host_pids[r.pid], r.start, r.start + r.size) for r in self._skipped]
 
     async def finish_copy(self, images: Path) -> None:
@@ -156,95 +143,49 @@ class LiveMemory:
         large = [
             p for p in cgroup.pids() if guest_processes.anonymous_bytes(p) >= _MIN_TRACKED_PROCESS
         ]
-        # The kernel finishes asynchronous I/O behind the back of write protection.
-        processes = [p for p in guest_processes.survey(large) if "/[aio]" not in p.maps]
-        if self._tracker.since is self.loaded.zygote:
-            unwritten = sum(self._unwritten_pages(process) for process in processes) * PAGE
-            if cgroup.memory().private - unwritten < _MIN_COPIED_AHEAD:
-                return None
+        processes = [p for p in guest_processes.survey(large) if guest_pages.can_be_tracked(p)]
+        areas = guest_pages.trackable(guest_pages.choose(self._berth, processes), processes)
+        kept = sum(int(np.count_nonzero(mask)) for mask in self._unwritten(areas).values())
+        if cgroup.memory().private - kept * PAGE < _MIN_COPIED_AHEAD:
+            return None
         self._tracker.enlist(cgroup.members_file(), [process.host_pid for process in processes])
         if not self._tracker.active:
             return None
-        try:
-            cgroup.freeze()
+        with cgroup.frozen():
             processes = guest_processes.survey(cgroup.pids())
-            found = self._read(self._choose(processes), processes)
-        finally:
-            cgroup.thaw()
-        return self._plan(self._arrange(*found, processes), running=True)
+            chosen = guest_pages.choose(self._berth, processes)
+            unwritten = self._unwritten(areas := guest_pages.trackable(chosen, processes))
+            areas = [area for area in areas if self._tracker.register(*area.place)]
+        # The guest runs. A page that it writes after this stays marked, and is read in the pause.
+        for area in areas:
+            written = self._tracker.protect(*area.place)
+            if area.region in unwritten:
+                unwritten[area.region] &= ~written
+        with cgroup.frozen():
+            pass  # No system call is now left to write to a page that it had pinned before.
+        found = guest_pages.find(self._berth, chosen, processes, unwritten, running=True)
+        return self._plan(found, running=True)
 
-    def _unwritten_pages(self, process: GuestProcess) -> int:
-        with _pagemap(process.host_pid) as pagemap:
-            masks = (
-                self._tracker.unwritten(process.host_pid, pagemap, region.start, region.size)
-                for region in self._choose([process])
-                if region.size >= _LARGE
-            )
-            return sum(int(np.count_nonzero(mask)) for mask in masks if mask is not None)
+    def _unwritten(self, areas: Sequence[HostRegion]) -> dict[Region, Mask]:
+        """Ask before `register`: some kernels leave a moved page protected, though untracked."""
+        if self._tracker.since is not self.loaded.zygote:
+            return {}
+        tracked = (area for area in areas if self._tracker.tracks(area.host_pid))
+        return {area.region: self._tracker.unwritten(*area.place) for area in tracked}
 
-    def _choose(self, processes: Sequence[GuestProcess]) -> list[Region]:
-        """The mappings that may become regions. All others are left to CRIU."""
-        suitable = (
-            region
-            for process in processes
-            for region in (*process.anonymous_areas(), *process.program_data())
-            if region.size >= _MIN_REGION_PAGES * PAGE
-            and (region.pid, region.start, region.size) not in self._berth.unsuitable_areas
-        )
-        chosen, room = [], _MAX_ADDRESS_SPACE
-        for region in sorted(suitable, key=_size):
-            if (room := room - region.size) < 0:
-                break
-            chosen.append(region)
-        return sorted(chosen[-_MAX_REGIONS:])
-
-    def _read(
-        self, chosen: Iterable[Region], processes: Sequence[GuestProcess]
-    ) -> tuple[list[Region], list[Content]]:
-        """Where the pages of a frozen guest are. Leaves out the regions that have too few."""
-        by_pid = {process.pid: process for process in processes}
-        tracked = self._tracker.since is self.loaded.zygote
-        regions, contents = [], []
-        for pid, group in groupby(chosen, lambda region: region.pid):
-            host_pid, trackable = by_pid[pid].host_pid, "/[aio]" not in by_pid[pid].maps
-            data = set(by_pid[pid].program_data())
-            with _pagemap(host_pid) as pagemap:
-                for region in group:
-                    place = pagemap, region.start, region.size
-                    found, exclusive = frames.in_memory(*place)
-                    large, unwritten = region.size >= _LARGE and region not in data, None
-                    if (count := np.count_nonzero(found)) < (1 if large else _MIN_REGION_PAGES):
-                        continue
-                    if region in data:
-                        if count < len(found) * _MIN_WRITTEN_DATA:
-                            continue
-                        found[found == frames.ABSENT] = frames.UNKNOWN  # the file's, not zeros
-                    if large and trackable:
-                        unwritten = self._tracker.unwritten(host_pid, *place) if tracked else None
-                        if not self._in_place:
-                            self._tracker.protect(host_pid, *place)
-                    regions.append(region)
-                    contents.append(Content(found, region.start, host_pid, exclusive, unwritten))
-        return regions, contents
-
-    def _arrange(
-        self, regions: list[Region], contents: list[Content], processes: Sequence[GuestProcess]
-    ) -> Found:
-        limit = self._berth.resources.memory_mib << 20
-        pids = {process.host_pid: process.pid for process in processes}
-        parents = {process.pid: pids.get(process.host_parent, 0) for process in processes}
-        family_pages.share_with_parents(regions, contents, parents, limit)
-        held = sum(int(np.count_nonzero(content.frames)) for content in contents) * PAGE
-        if held > limit:
-            raise EngineError(
-                f"A copy needs {held >> 20} MiB, over the memory limit of {limit >> 20} MiB",
-                hint="Pages stay shared between a process and its parent, but not between others.",
-            )
-        return Found(regions, contents, held)
+    def _protect(self, areas: Sequence[HostRegion], unwritten: Mapping[Region, Mask]) -> None:
+        for area in areas:
+            host_pid, start, size = area.place
+            if self._tracker.register(*area.place):
+                runs = frames.runs(~unwritten[area.region]) if area.region in unwritten else None
+                if runs is None or len(runs) > _MAX_PROTECTED_RUNS:
+                    runs = [(0, size)]
+                for offset, length in runs:
+                    self._tracker.protect(host_pid, start + offset, length)
 
     def _plan(self, found: Found, *, running: bool) -> tuple[bytes, Loaded]:
         base, regions, contents = self.loaded.zygote, found.regions, found.contents
-        with _pagemap(base.pid) as base_map:
+        with frames.pagemap_of(base.pid) as base_map:
             inherited = Base(
                 self.loaded.regions,
                 base.arena,
@@ -252,11 +193,3 @@ class LiveMemory:
             )
             steps, new = make_plan(regions, contents, base.child_arena, inherited, running=running)
         return steps, Loaded(base, tuple(regions), found.size, new)
-
-
-def _pagemap(pid: int) -> AbstractContextManager[int]:
-    return linux.opened(f"/proc/{pid}/pagemap", os.O_RDONLY)
-
-
-def _size(region: Region) -> int:
-    return region.size

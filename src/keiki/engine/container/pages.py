@@ -40,7 +40,7 @@ class Pages(ExitStack):
 
     @classmethod
     def in_zygote(cls, stored: Stored, zygote: Zygote) -> Self:
-        with linux.opened(f"/proc/{zygote.pid}/pagemap", os.O_RDONLY) as pagemap:
+        with frames.pagemap_of(zygote.pid) as pagemap:
             addresses = (zygote.arena + offset for offset in lay_out(stored.regions))
             contents = [
                 Content(frames.in_memory(pagemap, at, region.size)[0], at, zygote.pid)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keiki.engine.container.frames import Mask
+from keiki.engine.container.frames import Mask, pagemap_of
 from keiki.engine.container.linux import PAGE
 
 _INJECTOR = Path(__file__).with_name("injector.py")
@@ -65,28 +65,26 @@ class WriteTracker:
             while (message := socket.recv_fds(ours, 16, 1))[1]:
                 self._shake_hands(int(message[0]), message[1][0])
 
-    def unwritten(self, host_pid: int, pagemap: int, start: int, size: int) -> Mask | None:
-        if not self.tracks(host_pid):
-            return None
-        edges = np.zeros(size // PAGE + 1, np.int8)
-        for runs in _scan(pagemap, start, size, 0, inverted=_WRITTEN):
-            pages = (runs - np.uint64(start)) // np.uint64(PAGE)
-            edges[pages[:, 0]] += 1
-            edges[pages[:, 1]] -= 1
-        return np.cumsum(edges[:-1], dtype=np.int8).astype(np.bool_)
+    def unwritten(self, host_pid: int, start: int, size: int) -> Mask:
+        return _scan(host_pid, start, size, 0, inverted=_WRITTEN)
 
-    def protect(self, host_pid: int, pagemap: int, start: int, size: int) -> None:
-        """Count writes to one whole mapping from now on. The guest must be frozen."""
-        self.since = None
+    def register(self, host_pid: int, start: int, size: int) -> bool:
+        """Whether a mapping can be protected. Freeze the guest, or this may split one."""
         if not self.tracks(host_pid):
-            return
+            return False
         request = bytearray(struct.pack("4Q", start, size, _PROTECT_MODE, 0))
         try:
             fcntl.ioctl(self._trackers[host_pid], _REGISTER, request)
-            _scan(pagemap, start, size, _PROTECT_MATCHES, inverted=0)
         except OSError as error:
             if error.errno == errno.ENOMEM:  # the process has run another program since
                 os.close(self._trackers.pop(host_pid))
+            return False
+        return True
+
+    def protect(self, host_pid: int, start: int, size: int) -> Mask:
+        """Count writes from now on. Returns the pages that were written, and now count as not."""
+        self.since = None
+        return _scan(host_pid, start, size, _PROTECT_MATCHES, inverted=0)
 
     def close(self) -> None:
         while self._trackers:
@@ -101,16 +99,17 @@ class WriteTracker:
             os.close(fd)
 
 
-def _scan(
-    pagemap: int, start: int, size: int, flags: int, *, inverted: int
-) -> list["np.ndarray[tuple[int, ...], np.dtype[np.uint64]]"]:
-    """The start and end of each run of tracked, present pages that are written, or are not."""
-    found, end = [], start + size
+def _scan(host_pid: int, start: int, size: int, flags: int, *, inverted: int) -> Mask:
+    """The tracked, present pages that are written, or are not."""
+    edges, at, end = np.zeros(size // PAGE + 1, np.int8), start, start + size
     wanted = _TRACKED | _PRESENT | _WRITTEN
-    while start < end:
-        runs = np.empty((_RUNS_PER_SCAN, 3), np.uint64)
-        head = _SCAN_ARGUMENTS.size, flags, start, end, 0, runs.ctypes.data, len(runs), 0
-        arguments = bytearray(_SCAN_ARGUMENTS.pack(*head, inverted, wanted, 0, _WRITTEN))
-        found.append(runs[: fcntl.ioctl(pagemap, _SCAN, arguments), :2])
-        start = _SCAN_ARGUMENTS.unpack(arguments)[4]
-    return found
+    with pagemap_of(host_pid) as pagemap:
+        while at < end:
+            runs = np.empty((_RUNS_PER_SCAN, 3), np.uint64)
+            head = _SCAN_ARGUMENTS.size, flags, at, end, 0, runs.ctypes.data, len(runs), 0
+            arguments = bytearray(_SCAN_ARGUMENTS.pack(*head, inverted, wanted, 0, _WRITTEN))
+            pages = (runs[: fcntl.ioctl(pagemap, _SCAN, arguments), :2] - np.uint64(start)) // PAGE
+            edges[pages[:, 0]] += 1
+            edges[pages[:, 1]] -= 1
+            at = _SCAN_ARGUMENTS.unpack(arguments)[4]
+    return np.cumsum(edges[:-1], dtype=np.int8).astype(np.bool_)
