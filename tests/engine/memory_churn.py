@@ -32,6 +32,12 @@ def add_area(draw, pages=600, *, filled=True):
         write(draw, at, size)
 
 
+def add_small_area(draw):
+    """As V8 makes them by the hundred. One page of each is a hole."""
+    add_area(draw, 64)
+    libc.madvise(areas[-1][0] + draw.randrange(64) * PAGE, PAGE, 4)
+
+
 def change(draw):
     if len(areas) < 4:
         add_area(draw, draw.choice([1, 5, 70, 200, 1100]), filled=draw.random() < 0.7)

@@ -14,6 +14,7 @@ from tests.harness import wait_until
 
 CHURN = Path(__file__).with_name("memory_churn.py")
 HEAVY_SEEDS = [pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 30)]
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 MIB = 1 << 20
 
 
@@ -180,3 +181,23 @@ async def test_grandchildren_and_orphans_get_their_own_heaps(bench, tmp_path):
     page = {p.host_pid: frames_of(p.host_pid, inherited, linux.PAGE) for p in members}
     pairs = [(page[p.host_pid], page[p.host_parent]) for p in members if p.host_parent in page]
     assert [frames.same(*pair).all() for pair in pairs] == [True] * 4
+
+
+async def test_small_regions_share_huge_pages_and_keep_their_holes(bench, tmp_path):
+    box = await bench.boot(tmp_path)
+    await box.serve_bare(CHURN)
+    ((pid, areas),) = (await box.ask("add_small_area 0 60")).items()
+    checkpoint, expected = await box.capture(), await contents(box)
+    for _ in "live", "reloaded":
+        copy = await bench.start(checkpoint)
+        found = [frames_of(host_pids(copy)[int(pid)], *area) for area in areas]
+        assert [list(pages).count(frames.ABSENT) for pages in found] == [1] * len(areas)
+        in_order = [pages for pages in found if int(pages[40]) - int(pages[20]) == 20]
+        assert len(in_order) > len(areas) / 2 or "[never]" in HUGE_PAGES.read_text()
+        assert await contents(copy) == expected
+        await checkpoint.store()
+        checkpoint.evict()
+    checkpoint.release()
+    await copy.ask("change 0 40")
+    (second,) = await copy.fork()
+    assert await contents(second) == await contents(copy)

@@ -51,8 +51,8 @@ enum { DERIVE, DUMP, RESTORE };
 enum { DROP, READ_FILE, READ_SHARED, READ_OWNED };
 
 struct request { uint64_t kind, plain, owner, locks_network; };
-struct plan { uint64_t arena, regions, patches, steps, running; };
-struct region { uint64_t address, size, inherit, inherit_size,
+struct plan { uint64_t arena, regions, patches, steps, packs, running; };
+struct region { uint64_t address, size, gap, inherit, inherit_size,
                 lender, lent_offset, lent_size, first_patch, patches, placed; };
 struct patch { uint64_t offset, size; };
 struct step { uint64_t kind, region, offset, size, from, pid, compare; };
@@ -170,21 +170,29 @@ static int load(int plan_fd, int pages_fd) {
     region_count = (uint32_t)plan->regions, patch_count = (uint32_t)plan->patches;
     size_t tables = region_count * sizeof *regions + patch_count * sizeof *patches;
     struct step *steps = (void *)((char *)planned + tables);
+    uint64_t *packs = (void *)(steps + (uint32_t)plan->steps);
     uint64_t old_arena = 3 * ARENA_SIZE - plan->arena, reading = 0;
     errno = EINVAL;
     if (plan->arena != ARENA_SIZE && old_arena != ARENA_SIZE) return 0;
-    if ((char *)(steps + (uint32_t)plan->steps) != (char *)plan + st.st_size) return 0;
+    if ((char *)(packs + (uint32_t)plan->packs) != (char *)plan + st.st_size) return 0;
     if (!(regions = realloc(regions, tables + 1))) return 0;
     patches = (void *)((struct region *)memcpy(regions, planned, tables) + region_count);
     for (struct region *r = regions; r < regions + region_count; r++) {
-        if (!within(r->address, r->size, plan->arena, ARENA_SIZE) ||
-            map(r->address, r->size, RW, ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == MAP_FAILED)
+        uint64_t start = r->address - r->gap, size = r->gap + r->size;
+        if (!within(r->address, r->size, start, size) || !within(start, size, plan->arena, ARENA_SIZE) ||
+            map(start, size, RW, ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == MAP_FAILED)
             return 0;
         if (r->inherit && !(within(r->inherit, r->inherit_size, old_arena, ARENA_SIZE) &&
                             move(r->inherit, r->inherit_size, r->address, r->size)))
             return 0;
-        madvise((void *)r->address, r->size, MADV_NOHUGEPAGE);
     }
+    /* While their gaps are mapped, small regions are one mapping and can share a huge page. */
+    if (plan->packs) madvise((void *)plan->arena, ARENA_SIZE, MADV_HUGEPAGE);
+    for (uint32_t i = 0; i < (uint32_t)plan->packs; i++)
+        madvise((void *)(plan->arena + packs[i] % ARENA_SIZE), PAGE, MADV_POPULATE_WRITE);
+    madvise((void *)plan->arena, ARENA_SIZE, MADV_NOHUGEPAGE);
+    for (struct region *r = regions; r < regions + region_count; r++)
+        if (r->gap && munmap((void *)(r->address - r->gap), r->gap)) return 0;
     munmap((void *)old_arena, ARENA_SIZE);
     for (struct step *s = steps; s < steps + (uint32_t)plan->steps; s++) {
         if (!within(s->region, 1, 0, region_count)) return 0;

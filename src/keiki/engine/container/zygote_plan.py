@@ -1,6 +1,7 @@
 """Works out how a fork of one zygote becomes the next, reading only the pages that differ."""
 
 import struct
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -9,13 +10,16 @@ import numpy as np
 
 from keiki.engine.container import frames
 from keiki.engine.container.frames import ABSENT, Frames, Mask
-from keiki.engine.container.linux import PAGE
+from keiki.engine.container.linux import HUGE_PAGE, PAGE
 from keiki.engine.container.regions import Region, inheritance, lay_out
 
-_HEAD = struct.Struct("5Q")
-_REGION = struct.Struct("10Q")
+_HEAD = struct.Struct("6Q")
+_REGION = struct.Struct("11Q")
 _PATCH = struct.Struct("2Q")
 _STEP = struct.Struct("7Q")
+_PACK = struct.Struct("Q")
+# The kernel frees the rest of a pack only when memory is short.
+_MOST_UNUSED = HUGE_PAGE // 8
 
 
 class _Step(IntEnum):
@@ -59,11 +63,12 @@ def make_plan(
 
     If the guest is `running`, pages that can no longer be read are left out.
     """
-    base_offsets = lay_out(base.regions)
+    offsets, base_offsets = lay_out(regions), lay_out(base.regions)
+    packs = _packs(regions, offsets, contents, base)
     table: list[bytes] = []
     patches: list[bytes] = []
-    steps, new_pages = [], 0
-    for index, (region, offset) in enumerate(zip(regions, lay_out(regions), strict=True)):
+    steps, new_pages, end = [], sum(packs.values()) // PAGE, 0
+    for index, (region, offset) in enumerate(zip(regions, offsets, strict=True)):
         content = contents[index]
         before = np.zeros_like(content.frames)
         source = size = 0
@@ -71,7 +76,9 @@ def make_plan(
             at, size = base_offsets[inherited.index] + inherited.offset, inherited.size
             before[: size // PAGE] = base.frames_at(at, size)
             source = base.arena + at
-        own = arena + offset, region.size, source, size
+        gap = offset - end if packs.keys() & _huge_pages(end, offset) else 0
+        end = offset + region.size
+        own = arena + offset, region.size, gap, source, size
         table.append(_REGION.pack(*own, *_borrowed(region, patches), 0))
         had, has = before != ABSENT, content.frames != ABSENT
         wanted = has & ~frames.same(content.frames, before)
@@ -80,15 +87,52 @@ def make_plan(
         if content.unwritten is not None and not had_holes:
             wanted &= ~(content.unwritten & had)
         new_pages += int(np.count_nonzero(wanted))
-        steps += [_STEP.pack(_Step.DROP, index, *run, 0, 0, 0) for run in frames.runs(had & ~has)]
+        unwanted = had & ~has
+        for pack in packs.keys() & _huge_pages(offset, end):
+            part = _part(pack, offset)
+            unwanted[part] = ~has[part]
+        steps += [_STEP.pack(_Step.DROP, index, *run, 0, 0, 0) for run in frames.runs(unwanted)]
         for kind, pages in _ways_to_read(content, wanted):
             for compare, chosen in (True, pages & had), (False, pages & ~had):
                 steps += [
                     _STEP.pack(kind, index, at, n, content.position + at, content.host_pid, compare)
                     for at, n in frames.runs(chosen)
                 ]
-    head = _HEAD.pack(arena, len(table), len(patches), len(steps), running)
-    return b"".join([head, *table, *patches, *steps]), new_pages * PAGE
+    head = _HEAD.pack(arena, len(table), len(patches), len(steps), len(packs), running)
+    return b"".join([head, *table, *patches, *steps, *map(_PACK.pack, packs)]), new_pages * PAGE
+
+
+def _packs(
+    regions: Sequence[Region], offsets: Sequence[int], contents: Sequence[Content], base: Base
+) -> dict[int, int]:
+    """The arena's huge pages that several new regions all but fill, and the bytes unused in each.
+
+    The kernel forks and unmaps the parts of one huge page many times faster than separate pages.
+    """
+    used: Counter[int] = Counter()
+    taken, end = set(), 0
+    for region, offset, content in zip(regions, offsets, contents, strict=True):
+        touched = _huge_pages(offset, end := offset + region.size)
+        for pack in {touched[0], touched[-1]}:
+            if inheritance(region, base.regions):
+                taken.add(pack)
+            used[pack] += int(np.count_nonzero(content.frames[_part(pack, offset)])) * PAGE
+    return {
+        pack: unused
+        for pack, size in used.items()
+        if 0 < (unused := HUGE_PAGE - size) <= _MOST_UNUSED
+        and pack not in taken
+        and pack + HUGE_PAGE <= end
+    }
+
+
+def _huge_pages(start: int, end: int) -> range:
+    return range(start - start % HUGE_PAGE, end, HUGE_PAGE)
+
+
+def _part(pack: int, offset: int) -> slice:
+    """The pages that lie in a pack, of the region at `offset`."""
+    return slice(max(pack - offset, 0) // PAGE, (pack + HUGE_PAGE - offset) // PAGE)
 
 
 def _borrowed(region: Region, patches: list[bytes]) -> tuple[int, ...]:
