@@ -27,8 +27,6 @@ _TASKS = "tasks"
 _FIRST_PID = 1
 _MAP_GROWSDOWN = 0x100
 _RESERVATION = 1 << 30
-# So few are read again sooner than they are inherited. That costs memory in each copy.
-_FEW_PAGES, _MOST_UNSHARED_PAGES = 8, 1024
 _NOTHING = {"pgoff": 0, "shmid": 0, "prot": 0, "flags": 0, "status": 0, "fd": -1}
 
 
@@ -47,22 +45,19 @@ class _Process:
         self._fenced = set(self._indexes)
         """These get an empty entry before them, which CRIU then tries to pair in their place."""
 
-    def pair_with(self, parent: "_Process", spare_pages: int) -> int:
-        """CRIU would stage all that the two have in common. Returns the spare pages used."""
+    def pair_with(self, parent: "_Process") -> None:
+        """CRIU would stage all that the two have in common, even with no page to share."""
         if self._mm.exe_file_id != parent._mm.exe_file_id:
-            return 0
-        used = 0
+            return
         for start in (self._private.keys() & parent._private.keys()) - self._indexes.keys():
             ours, theirs = self._private[start], parent._private[start]
             if (ours.end, ours.shmid) != (theirs.end, theirs.shmid) or start in parent._fenced:
                 continue
-            if (pages := self._pages_in(ours)) <= min(_FEW_PAGES, spare_pages - used):
-                used += pages
-                self._fenced.add(start)
-            else:
+            if self._has_pages(ours):
                 self._staged.add(start)
                 parent._staged.add(start)
-        return used
+            else:
+                self._fenced.add(start)
 
     def save(self) -> None:
         for start, vma in self._private.items():
@@ -92,11 +87,9 @@ class _Process:
         before = sum(self._private[at].end - at for at in self._staged if at < start)
         return self._first, len(self._regions), (start - before) % HUGE_PAGE
 
-    def _pages_in(self, vma: Any) -> int:
-        size, index = 0, bisect.bisect_left(self._page_runs, (vma.end, 0))
-        while index and (run := self._page_runs[index := index - 1])[1] > vma.start:
-            size += min(run[1], vma.end) - max(run[0], vma.start)
-        return size // PAGE
+    def _has_pages(self, vma: Any) -> bool:
+        runs_before_end = bisect.bisect_left(self._page_runs, (vma.end, 0))
+        return runs_before_end > 0 and self._page_runs[runs_before_end - 1][1] > vma.start
 
 
 def hand_over(images: Path, regions: Sequence[Region]) -> None:
@@ -108,13 +101,11 @@ def hand_over(images: Path, regions: Sequence[Region]) -> None:
     for pid in reversed(order):
         descendants[parents[pid]] += descendants[pid] + 1
     processes: dict[int, _Process] = {}
-    spare_pages = _MOST_UNSHARED_PAGES
     for pid in filter(with_memory.__contains__, order):
         first, end = bisect.bisect_left(owners, pid), bisect.bisect_right(owners, pid)
         processes[pid] = _Process(images, pid, regions[first:end], first)
         if parents[pid] == tree[pid].ppid and (parent := processes.get(parents[pid])):
-            # A fence would also keep the process's own children from sharing with it.
-            spare_pages -= processes[pid].pair_with(parent, 0 if descendants[pid] else spare_pages)
+            processes[pid].pair_with(parent)
     for process in processes.values():
         process.save()
     placements = {pid: process.placement() for pid, process in processes.items()}
