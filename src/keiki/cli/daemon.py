@@ -34,6 +34,11 @@ log = logging.getLogger(__name__)
 
 
 def prepare_process(base_packages: Sequence[str] = ()) -> Images:
+    become_daemon()
+    return prepare_aloud(base_packages)
+
+
+def become_daemon() -> None:
     """Call before any thread exists, or only this one would get the private mounts."""
     isolate_mounts()
     os.umask(0o022)
@@ -43,7 +48,6 @@ def prepare_process(base_packages: Sequence[str] = ()) -> Images:
         Path("/proc/self/oom_score_adj").write_text("-1000")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return prepare_aloud(base_packages)
 
 
 def _keep_freed_memory() -> None:

@@ -51,12 +51,17 @@ def _without_a_server(data_dir: Path, fate: Literal["pause", "kill"]) -> int:
     import asyncio
 
     from keiki.cli import daemon
-    from keiki.core import Settings
+    from keiki.core import Core, Settings
+    from keiki.engine.container.engine import ContainerEngine
+    from keiki.images import Cache, ensure_criu, ensure_runtime
 
-    images = daemon.prepare_process()
+    daemon.become_daemon()
+    criu, runtime = ensure_criu(cache := Cache()), ensure_runtime(cache)
 
     async def visit() -> int:
-        async with daemon.open_core(data_dir, Settings(on_stop="keep"), images) as core:
+        # With no base root: which packages the server's has is not known, and a build is slow.
+        engine = ContainerEngine(data_dir, criu, runtime)
+        async with Core.open(engine, data_dir, Settings(on_stop="keep"), None) as core:
             return await core.prepare_to_stop(fate)
 
     # To give up would lose every sandbox to a reboot that comes just after a restart.

@@ -117,9 +117,9 @@ class Core:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, engine: Engine, data_dir: Path, settings: Settings, base: BaseRoot
+        cls, engine: Engine, data_dir: Path, settings: Settings, base: BaseRoot | None
     ) -> AsyncIterator["Core"]:
-        """Lock the data folder, open the engine, and build `base` if it is missing or stale.
+        """Lock the data folder, open the engine, and build any `base` that is missing or stale.
 
         Raises ConflictError if another daemon has the folder. Leaving closes the engine.
         """
@@ -153,7 +153,9 @@ class Core:
             stack.push_async_callback(tasks.drain)
             stack.callback(core._snapshots.close)
             stack.push_async_callback(core._supervisor.close)
-            await startup.ensure_base(engine, base, core._snapshots, settings.trusted_certificates)
+            if base:
+                certificates = settings.trusted_certificates
+                await startup.ensure_base(engine, base, core._snapshots, certificates)
             core.volumes = Volumes(
                 database, engine.volumes, core._supervisor.instances, core._gate, tasks
             )

@@ -11,7 +11,7 @@ from keiki.images.criu import ensure_criu
 from keiki.images.runtime import ensure_runtime
 from keiki.toolchain import Criu, Runtime
 
-__all__ = ["Cache", "Images", "Progress", "ensure_root", "prepare"]
+__all__ = ["Cache", "Images", "Progress", "ensure_criu", "ensure_root", "ensure_runtime", "prepare"]
 
 
 @dataclass(frozen=True)
