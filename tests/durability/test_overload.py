@@ -125,6 +125,17 @@ def test_copies_that_all_diverge_at_full_speed_take_turns(keeper, client, limit,
     assert all(client.ask(copy.sandbox_id) == secret for copy in copies)
 
 
+def test_one_system_call_that_outruns_the_brake_costs_only_its_command(keeper, client):
+    bystander, secret = client.witness()
+    sandbox = client.create()
+    populate = "import mmap; mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
+    with limited(keeper, 400):
+        assert keeper.crucible.exec(f"sbx_{sandbox}", "python3", "-c", populate).exit_code != 0
+    wait_until(lambda: "because the host ran out" in client.log(sandbox), "the cause")
+    assert client.shell(sandbox, "echo alive") == "alive"
+    assert client.ask(bystander) == secret
+
+
 class Crowd:
     """Two commands that do not both fit, so that one is parked with its stream open."""
 

@@ -126,6 +126,12 @@ class Cgroup:
         name = "memory.events" if self.unified else "memory.oom_control"
         return self._table("memory", name)["oom_kill"]
 
+    def has_reached(self, limit: int) -> bool:
+        """Whether its own memory limit can be behind an out-of-memory kill."""
+        if self.unified:
+            return self._table("memory", "memory.events")["oom"] > 0
+        return int(self._read("memory", "memory.max_usage_in_bytes")) > limit * 0.9
+
     def refused_forks(self) -> int:
         return self._table("pids", "pids.events")["max"]
 

@@ -170,7 +170,9 @@ class Limits:
         if killed := self._oom_kills - before:
             self._oom_times.append(time.time())
             victims = "a process was" if killed == 1 else f"{killed} processes were"
-            self._tell(f"Out of memory: {victims} killed at the limit of {size.memory_mib} MiB")
+            own = self._cgroup.has_reached(self._memory_limit)
+            cause = f"at the limit of {size.memory_mib} MiB" if own else "because the host ran out"
+            self._tell(f"Out of memory: {victims} killed {cause}")
         before, self._refused_forks = self._refused_forks, self._cgroup.refused_forks()
         if self._refused_forks > before:
             self._tell_seldom(

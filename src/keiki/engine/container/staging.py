@@ -114,7 +114,7 @@ def hand_over(images: Path, regions: Sequence[Region]) -> None:
 
 
 def tasks(images: Path) -> bytes:
-    """The table that zygote.c takes for a restore. An older checkpoint has none."""
+    """The table that zygote.c takes for a restore. A dump by plain CRIU has none."""
     try:
         return (images / _TASKS).read_bytes()
     except FileNotFoundError:
