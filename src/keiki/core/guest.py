@@ -1,7 +1,7 @@
 """Starting and capturing a machine together with its agent."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from keiki.core import metrics
@@ -79,7 +79,12 @@ async def capture_guest(machine: Machine, agent: Agent, *, memory: bool) -> Chec
 
 
 async def stop_guest(
-    machine: Machine, agent: Agent, error: KeikiError | None, *, memory: bool
+    machine: Machine,
+    agent: Agent,
+    error: KeikiError | None,
+    *,
+    memory: bool,
+    keep_locks_on: Collection[str] = (),
 ) -> Checkpoint:
     """A stored checkpoint. If this fails, the guest runs on.
 
@@ -91,7 +96,9 @@ async def stop_guest(
             if was_held:  # It ran only for its agent to answer, since it may be filling memory.
                 machine.hold()
             try:
-                checkpoint = await machine.capture(memory=memory, stop=True)
+                checkpoint = await machine.capture(
+                    memory=memory, stop=True, keep_locks_on=keep_locks_on
+                )
             finally:
                 machine.release()
             if error:

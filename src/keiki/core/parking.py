@@ -103,7 +103,7 @@ class Parking:
                     await instance.settle()
                     if instance.guest and instance.state is State.RUNNING:
                         size = instance.guest[0].private_bytes()
-                        await self._park(instance, size, False, "the server stopped")
+                        await self._park(instance, size, False, for_stop=True)
                 except (KeikiError, OSError) as error:
                     if not instance.gone:
                         failures[instance.sandbox.id] = str(error)
@@ -122,15 +122,17 @@ class Parking:
             )
 
     async def _park(
-        self, instance: Instance, size: int, wakes: bool, why: str = "memory ran short"
+        self, instance: Instance, size: int, wakes: bool, *, for_stop: bool = False
     ) -> None:
         sandbox = instance.sandbox
         # Neither its own work nor a published port's traffic would wake it.
         sandbox.parked = "until_room" if wakes or sandbox.published else "until_used"
         sandbox.parked_bytes, instance.parked_at = size, time.monotonic()
-        instance.log.event(f"parking: {why}")
+        instance.log.event(f"parking: {'the server stopped' if for_stop else 'memory ran short'}")
         self._supervisor.record(instance)
-        pausing = self._supervisor.pause(instance, memory=True)
+        # A pause gives up locks, and this one's processes would wake as if they had had them.
+        shared = [] if for_stop else [m.volume_id for m in sandbox.mounts if not m.exclusive]
+        pausing = self._supervisor.pause(instance, memory=True, keep_locks_on=shared)
         await self._journal.flush()
         await asyncio.shield(pausing)
 

@@ -6,7 +6,7 @@ then runs in a task that no caller can cancel, under the instance's lock.
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -327,18 +327,27 @@ class Supervisor:
     # Pausing and resuming
 
     def pause(
-        self, instance: Instance, *, memory: bool, automatic: bool = False
+        self,
+        instance: Instance,
+        *,
+        memory: bool,
+        automatic: bool = False,
+        keep_locks_on: Collection[str] = (),
     ) -> asyncio.Task[None]:
         instance.advance(Event.PAUSE)
         instance.clear_timer()
-        instance.transition = self._tasks.spawn(self._pause(instance, memory, automatic))
+        instance.transition = self._tasks.spawn(
+            self._pause(instance, memory, automatic, keep_locks_on)
+        )
         return instance.transition
 
-    async def _pause(self, instance: Instance, memory: bool, automatic: bool) -> None:
+    async def _pause(
+        self, instance: Instance, memory: bool, automatic: bool, keep_locks_on: Collection[str]
+    ) -> None:
         with metrics.measured("pause"):
             async with instance.lock:
                 try:
-                    await self._stop(instance, memory)
+                    await self._stop(instance, memory, keep_locks_on)
                 except Exception as error:
                     instance.require_alive()
                     self._run_on(instance, error, automatic)
@@ -372,12 +381,13 @@ class Supervisor:
         self.restart_retention(instance)
         self.record(instance)
 
-    async def _stop(self, instance: Instance, memory: bool) -> None:
+    async def _stop(self, instance: Instance, memory: bool, keep_locks_on: Collection[str]) -> None:
         instance.require_alive()
         assert instance.guest
         machine, agent = instance.guest
         error = None if instance.sandbox.parked else _paused(instance.sandbox)
-        instance.saved = Held(await stop_guest(machine, agent, error, memory=memory))
+        saved = await stop_guest(machine, agent, error, memory=memory, keep_locks_on=keep_locks_on)
+        instance.saved = Held(saved)
         instance.guest, instance.waiting_agent = None, None if error else agent
         if instance.ports:
             instance.ports.disconnect()

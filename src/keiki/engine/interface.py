@@ -141,11 +141,14 @@ class Machine(Protocol):
     def set_hostname(self, name: str) -> None:
         """The guest may not change its own, so the engine does."""
 
-    async def capture(self, *, memory: bool = True, stop: bool = False) -> Checkpoint:
+    async def capture(
+        self, *, memory: bool = True, stop: bool = False, keep_locks_on: Collection[str] = ()
+    ) -> Checkpoint:
         """Take a checkpoint. One call at a time, with no connection to the agent open.
 
         With `stop`, the checkpoint is stored and the machine ends without running again.
-        On EngineError or CapacityError the machine is still running, and nothing is kept.
+        It raises ConflictError if a file is locked on one of the volumes `keep_locks_on`.
+        On that, EngineError or CapacityError the machine is still running, and nothing is kept.
         """
 
     async def usage(self) -> Usage: ...

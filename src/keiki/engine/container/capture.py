@@ -71,8 +71,10 @@ class Capture:
         stop: Callable[[], Awaitable[None]] | None,
         *,
         held: bool,
+        keep_locks_on: Collection[str],
     ) -> None:
         self._held = held
+        self._keep_locks_on = keep_locks_on
         self._host = host
         self._living = living
         self._berth = berth
@@ -244,6 +246,7 @@ class Capture:
         holds = await in_thread(
             volume_holds.collect, self._images, self._host.volumes, self._stop is not None
         )
+        volume_holds.require_no_locks(holds, self._keep_locks_on)
         plain_bytes = await in_thread(self._edit_images, regions, locks_network)
         memory = Memory(
             self._host.criu.version,

@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -101,8 +101,11 @@ class ContainerMachine:
         with suppress(ProcessLookupError):
             guest_processes.set_hostname(self._running(), name)
 
-    async def capture(self, *, memory: bool = True, stop: bool = False) -> ContainerCheckpoint:
-        return await to_completion(self._capture(memory, stop), ContainerCheckpoint.release)
+    async def capture(
+        self, *, memory: bool = True, stop: bool = False, keep_locks_on: Collection[str] = ()
+    ) -> ContainerCheckpoint:
+        work = self._capture(memory, stop, keep_locks_on)
+        return await to_completion(work, ContainerCheckpoint.release)
 
     async def usage(self) -> Usage:
         self._running()
@@ -157,7 +160,9 @@ class ContainerMachine:
             raise ProcessLookupError(errno.ESRCH, "The sandbox has ended")
         return self._pidfd
 
-    async def _capture(self, memory: bool, stop: bool) -> ContainerCheckpoint:
+    async def _capture(
+        self, memory: bool, stop: bool, keep_locks_on: Collection[str]
+    ) -> ContainerCheckpoint:
         async def stop_now() -> None:
             self.end("it was paused")
 
@@ -172,6 +177,7 @@ class ContainerMachine:
                 self.runtime,
                 stop_now if stop else None,
                 held=self._hold is not None,
+                keep_locks_on=keep_locks_on,
             )
             if memory:
                 origin = self.berth.origin

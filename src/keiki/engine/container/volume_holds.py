@@ -6,7 +6,7 @@ its volumes.
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,12 @@ def collect(images: Path, volumes: VolumeImages, sync: bool) -> tuple[FileHold, 
     write_image(table, magic, entries)
     write_image(images / "files.img", files_magic, files)
     return tuple(holds)
+
+
+def require_no_locks(holds: Sequence[FileHold], volume_ids: Collection[str]) -> None:
+    for hold in holds:
+        if hold.use == _LOCKED and hold.volume_id in volume_ids:
+            raise ConflictError(f"{hold.path!r} is locked, and another sandbox could take the lock")
 
 
 def require_intact(holds: Sequence[FileHold], folder: Path) -> None:

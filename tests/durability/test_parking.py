@@ -1,0 +1,50 @@
+"""Which sandboxes are parked for lack of memory, and which wake again."""
+
+import pytest
+from e2b import Sandbox, Volume
+
+from tests.durability.support import Client
+from tests.harness import wait_until
+
+
+@pytest.fixture(scope="module")
+def small_server(start_session_server):
+    """Idle sandboxes are parked from 224 MiB on, and busy ones from 232."""
+    return start_session_server("--max-memory-mib", 256, "--spares=0")
+
+
+@pytest.fixture
+def client(small_server):
+    yield Client(small_server)
+    Client(small_server).clear()
+
+
+@pytest.fixture
+def with_volume(small_server, request):
+    volume = Volume.create(request.node.name, **small_server.sdk)
+    return {"volumeMounts": [{"name": volume.name, "path": "/data"}]}
+
+
+def start_python(client, sandbox, script):
+    """Returns once it has printed something. Its stream keeps the sandbox from being idle."""
+    commands = Sandbox.connect(sandbox, **client.server.sdk).commands
+    options = {"envs": {"CODE": script}, "background": True, "stdin": True, "timeout": 0}
+    next(iter(command := commands.run('python3 -uc "$CODE"', **options)))
+    return command
+
+
+def hog(client, mib):
+    start_python(client, sandbox := client.create(), f"held = b'x' * ({mib} << 20); input('>')")
+    return sandbox
+
+
+def test_a_lock_on_a_shared_volume_is_not_given_up(client, with_volume):
+    holder, secret = client.witness(110, **with_volume)
+    rival = client.create(**with_volume)
+    client.shell(holder, "exec 3>>/data/lock; flock 3; sleep 1000 &>/dev/null &")
+    hog(client, 100)
+    wait_until(lambda: "pause failed" in client.log(holder) or client.state(holder) == "paused")
+    assert "another sandbox could take the lock" in client.log(holder)
+    client.kill(*client.server.sandbox_ids() - {holder, rival})
+    assert client.shell(rival, "flock -n /data/lock true || echo refused") == "refused"
+    assert client.ask(holder) == secret
