@@ -48,3 +48,16 @@ def test_a_lock_on_a_shared_volume_is_not_given_up(client, with_volume):
     client.kill(*client.server.sandbox_ids() - {holder, rival})
     assert client.shell(rival, "flock -n /data/lock true || echo refused") == "refused"
     assert client.ask(holder) == secret
+
+
+def test_one_whose_volume_has_changed_boots_afresh_on_request(client, with_volume):
+    writer, other = client.witness(110, **with_volume)[0], client.create(**with_volume)
+    client.shell(writer, "exec 3<>/data/file; sleep 1000 &>/dev/null &")
+    big = hog(client, 100)
+    wait_until(lambda: client.state(writer) == "paused", "it to be parked")
+    client.kill(big)
+    client.shell(other, "echo changed >> /data/file")
+    api, path = client.server.api, f"/v2/sandboxes/{writer}/connect"
+    assert api.post(path, json={"timeout": 300}).status_code == 409
+    api.post(path, json={"timeout": 300, "memory": False}).raise_for_status()
+    assert client.shell(writer, "cat /data/file") == "changed"

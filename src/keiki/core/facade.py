@@ -473,7 +473,13 @@ class Core:
         instance = self._instance(caller, sandbox_id, Operation.EXEC)
         await instance.settle()
         if was_parked := instance.sandbox.parked is not None:
-            await self._awake(instance, caller)
+            try:
+                await self._awake(instance, caller)
+            except ConflictError:  # A volume has changed under its processes.
+                if memory or not (instance.state is State.PAUSED and instance.sandbox.parked):
+                    raise
+                caller.require(Operation.CREATE)
+                self._supervisor.keep_paused(instance, automatic=False)
         if instance.state is State.PAUSED:
             caller.require(Operation.CREATE)
             await asyncio.shield(
