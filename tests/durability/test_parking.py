@@ -61,3 +61,25 @@ def test_one_whose_volume_has_changed_boots_afresh_on_request(client, with_volum
     assert api.post(path, json={"timeout": 300}).status_code == 409
     api.post(path, json={"timeout": 300, "memory": False}).raise_for_status()
     assert client.shell(writer, "cat /data/file") == "changed"
+
+
+REWRITE = """
+held = bytearray(b"x") * (120 << 20)
+input(">")
+held[::4096] = b"y" * (120 << 8)
+input("rewritten")
+print("done")
+"""
+
+
+def test_one_that_has_rewritten_what_it_resumed_with_needs_room_for_it_once(client):
+    command = start_python(client, sandbox := client.create(), REWRITE)
+    command.disconnect()
+    client.pause(sandbox)
+    commands = Sandbox.connect(sandbox, **client.server.sdk).commands
+    command = commands.connect(command.pid, timeout=0)
+    commands.send_stdin(command.pid, "\n")
+    wait_until(lambda: "parking" in client.log(sandbox), "it to be parked")
+    wait_until(lambda: "resumed" in client.log(sandbox).rpartition("parking")[2], "it to wake")
+    commands.send_stdin(command.pid, "\n")
+    assert command.wait().stdout.endswith("done\n")

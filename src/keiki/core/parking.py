@@ -102,8 +102,7 @@ class Parking:
                 try:
                     await instance.settle()
                     if instance.guest and instance.state is State.RUNNING:
-                        size = instance.guest[0].private_bytes()
-                        await self._park(instance, size, False, for_stop=True)
+                        await self._park(instance, False, for_stop=True)
                 except (KeikiError, OSError) as error:
                     if not instance.gone:
                         failures[instance.sandbox.id] = str(error)
@@ -121,10 +120,9 @@ class Parking:
                 hint="Remove the cause or kill them, and try again.",
             )
 
-    async def _park(
-        self, instance: Instance, size: int, wakes: bool, *, for_stop: bool = False
-    ) -> None:
-        sandbox = instance.sandbox
+    async def _park(self, instance: Instance, wakes: bool, *, for_stop: bool = False) -> None:
+        assert instance.guest
+        sandbox, size = instance.sandbox, instance.guest[0].bytes_to_resume()
         # Neither its own work nor a published port's traffic would wake it.
         sandbox.parked = "until_room" if wakes or sandbox.published else "until_used"
         sandbox.parked_bytes, instance.parked_at = size, time.monotonic()

@@ -26,8 +26,8 @@ _CHOSEN_AT_ONCE = 8
 # How long the held wait for a sandbox that is starting or being captured, and so cannot be parked.
 _PATIENCE_SECONDS, _PATIENT_LOOK_SECONDS = 10, 0.05
 
-Park = Callable[[Instance, int, bool], Awaitable[None]]
-"""Takes the memory that it holds, and whether it is to wake by itself."""
+Park = Callable[[Instance, bool], Awaitable[None]]
+"""Takes whether it is to wake by itself."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Shortage:
     def may_try(self, instance: Instance) -> bool:
         return time.monotonic() > self._failed_at.get(instance, -math.inf) + _RETRY_SECONDS
 
-    def note_failure(self, instance: Instance, what: str, error: KeikiError) -> None:
+    def note_failure(self, instance: Instance, what: str, error: Exception) -> None:
         self._failed_at[instance] = time.monotonic()
         logger.warning("Sandbox %s could not be %s: %s", instance.sandbox.id, what, error)
 
@@ -132,8 +132,8 @@ class Shortage:
     async def _try_to_park(self, candidate: _Candidate) -> None:
         instance = candidate.instance
         try:
-            await self._park(instance, candidate.private_bytes, not candidate.idle)
-        except KeikiError as error:
+            await self._park(instance, not candidate.idle)
+        except (KeikiError, OSError) as error:
             self.note_failure(instance, "parked", error)
         else:
             metrics.PARKED.inc()

@@ -159,6 +159,9 @@ class Machine(Protocol):
     def private_bytes(self) -> int:
         """The memory that its end would free. Raises OSError once it has ended."""
 
+    def bytes_to_resume(self) -> int:
+        """`private_bytes`, less inherited pages that it has rewritten or freed."""
+
     def is_working(self) -> bool:
         """Whether it has used more than a trickle of CPU in about the last second."""
 

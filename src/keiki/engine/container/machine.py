@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 
-from keiki.engine.container import guest_network, guest_processes, linux, survivors
+from keiki.engine.container import guest_network, guest_processes, linux, memory_use, survivors
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.capture import Capture
 from keiki.engine.container.checkpoint import ContainerCheckpoint
@@ -117,6 +117,10 @@ class ContainerMachine:
     def private_bytes(self) -> int:
         self._running()
         return self.berth.cgroup.memory().private + self.berth.origin.bytes_of_sole_user
+
+    def bytes_to_resume(self) -> int:
+        self._running()
+        return memory_use.at_most(self.berth.cgroup, self.berth.origin.bytes_of_sole_user)
 
     def is_working(self) -> bool:
         self._running()
