@@ -1,5 +1,7 @@
 """Which sandboxes are parked for lack of memory, and which wake again."""
 
+import time
+
 import pytest
 from e2b import Sandbox, Volume
 
@@ -83,3 +85,11 @@ def test_one_that_has_rewritten_what_it_resumed_with_needs_room_for_it_once(clie
     wait_until(lambda: "resumed" in client.log(sandbox).rpartition("parking")[2], "it to wake")
     commands.send_stdin(command.pid, "\n")
     assert command.wait().stdout.endswith("done\n")
+
+
+def test_no_idle_sandbox_is_parked_for_one_that_would_not_fit_anyway(client):
+    crowd = hog(client, 140), hog(client, 140)
+    wait_until(lambda: "paused" in map(client.state, crowd), "one to be parked")
+    idle = client.create()
+    time.sleep(4)
+    assert "parking" not in client.log(idle)

@@ -46,6 +46,10 @@ class MemoryGauge:
                 self._last = time.monotonic(), after
         return size <= self.read().spare
 
+    def used(self) -> int:
+        """By machines and checkpoints."""
+        return self._memory().used
+
     def forget(self) -> None:
         self._last = None
 

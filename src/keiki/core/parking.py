@@ -161,12 +161,14 @@ class Parking:
         """Oldest first, and with room to grow, or each would only be parked again."""
         idle_left = True
         self._lonely_looks = 0 if self._any_awake() else self._lonely_looks + 1
-        waiting = filter(_waits_for_room, self._supervisor.instances.values())
+        waiting = list(filter(_waits_for_room, self._supervisor.instances.values()))
+        most_room = await self._shortage.most_room() if waiting else 0
         for instance in sorted(waiting, key=lambda instance: instance.parked_at):
             needed = instance.sandbox.parked_bytes + START_BYTES
+            may_fit = needed <= most_room
             if self._any_awake():
                 needed += min(needed, self._gauge.read().reserve)
-            while idle_left and not self._has_room(needed):
+            while may_fit and idle_left and not self._has_room(needed):
                 idle_left = await self._shortage.park_some(needed + self._waking_bytes)
             if self._stopping or not _waits_for_room(instance):
                 continue

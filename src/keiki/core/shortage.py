@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from keiki.core import metrics
+from keiki.core.admission import START_BYTES
 from keiki.core.instance import Instance
 from keiki.core.memory_gauge import MemoryGauge
 from keiki.core.states import State
@@ -108,6 +109,11 @@ class Shortage:
                 if self._may_park(each.instance) and (busy_too or not _in_use(each.instance)):
                     await self._try_to_park(each)
             return bool(candidates)
+
+    async def most_room(self) -> int:
+        """What would be spare at best, with every idle sandbox parked."""
+        others = sum(START_BYTES if c.idle else -c.private_bytes for c in await self._survey())
+        return self._gauge.read().spare + self._gauge.used() + others
 
     def may_try(self, instance: Instance) -> bool:
         return time.monotonic() > self._failed_at.get(instance, -math.inf) + _RETRY_SECONDS
