@@ -2,6 +2,7 @@
 
 import time
 
+import httpx
 import pytest
 from e2b import Sandbox, Volume
 
@@ -93,3 +94,30 @@ def test_no_idle_sandbox_is_parked_for_one_that_would_not_fit_anyway(client):
     idle = client.create()
     time.sleep(4)
     assert "parking" not in client.log(idle)
+
+
+SLOW_SERVER = r"""
+import socket
+listener = socket.create_server(("", 8000))
+print("listening")
+client = listener.accept()[0]
+client.recv(9999)
+client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n")
+client.sendall(b"o")
+listener.accept()
+client.sendall(b"k")
+input()
+"""
+
+
+def test_one_that_is_answering_on_a_port_is_not_idle(client):
+    serving = client.witness(110)[0]
+    start_python(client, serving, SLOW_SERVER).disconnect()
+    address = {"E2b-Sandbox-Id": serving, "E2b-Sandbox-Port": "8000"}
+    with httpx.stream("GET", client.server.url, headers=address, timeout=120) as reply:
+        idle = client.witness(40)[0]
+        time.sleep(2)
+        hog(client, 55)
+        wait_until(lambda: "paused" in map(client.state, (serving, idle)), "one to be parked")
+        client.shell(serving, ": </dev/tcp/127.0.0.1/8000")
+        assert reply.read() == b"ok"

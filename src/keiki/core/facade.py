@@ -7,8 +7,8 @@ of a client that has gone. A cancelled kill, pause or resume still finishes.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -242,6 +242,17 @@ class Core:
         await self._awake(instance, self._gate.holder(sandbox.key_id) if wakes else None)
         assert instance.link
         return sandbox, instance.link, instance.open_socket
+
+    @contextmanager
+    def serving_port(self, sandbox_id: str) -> Iterator[None]:
+        """For a request that `enter_ports` has just let in. The sandbox is not idle meanwhile."""
+        instance = self._supervisor.reach(sandbox_id)
+        instance.port_requests += 1
+        try:
+            yield
+        finally:
+            instance.port_requests -= 1
+            instance.used_at = time.monotonic()
 
     def find_token(
         self, matches: Callable[[str], bool], sandbox_id: str | None = None

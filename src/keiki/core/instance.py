@@ -48,6 +48,8 @@ class Instance:
         self.watcher: asyncio.Task[None] | None = None
         """Waits for the machine's end."""
         self.used_at = time.monotonic()
+        self.port_requests = 0
+        """Open now, to the guest's own servers."""
         self.left = False
         """It runs on, for the next daemon to adopt."""
         self.failed_auto_pauses = 0
@@ -66,7 +68,7 @@ class Instance:
     def has_clients(self) -> bool:
         own_calls = self.sandbox.service_log_seq is not None  # One follows its service's log.
         agent = self.guest[1] if self.guest else self.waiting_agent
-        return bool(self.ports or (agent and agent.open_calls > own_calls))
+        return bool(self.ports or self.port_requests or (agent and agent.open_calls > own_calls))
 
     def end_waiting_calls(self, error: KeikiError) -> None:
         if self.waiting_agent:

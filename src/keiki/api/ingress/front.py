@@ -59,7 +59,8 @@ class _Front:
             problem = problem_of(error, request)
             return _failure(problem.status, problem.message)
         try:
-            return await exchange.run()
+            with self._core.serving_port(target.sandbox_id):
+                return await exchange.run()
         except (aiohttp.ClientConnectorError, ConnectionRefusedError) as error:
             if isinstance(error, aiohttp.ClientSSLError):
                 return _failure(502, f"The sandbox's port {target.port} does not speak TLS")
