@@ -121,3 +121,22 @@ def test_one_that_is_answering_on_a_port_is_not_idle(client):
         wait_until(lambda: "paused" in map(client.state, (serving, idle)), "one to be parked")
         client.shell(serving, ": </dev/tcp/127.0.0.1/8000")
         assert reply.read() == b"ok"
+
+
+LATE_JOB = """
+import time
+held = b"x" * (80 << 20)
+print("resting")
+time.sleep(20)
+more = b"x" * (30 << 20)
+while True:
+    pass
+"""
+
+
+def test_a_job_that_starts_after_a_long_rest_is_busy_and_so_wakes_by_itself(client):
+    other = hog(client, 110)
+    start_python(client, job := client.create(), LATE_JOB).disconnect()
+    wait_until(lambda: "paused" in map(client.state, (job, other)), "one to be parked")
+    client.kill(other)
+    wait_until(lambda: client.state(job) == "running", "the job to run")

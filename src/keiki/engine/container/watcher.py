@@ -45,6 +45,12 @@ class _Load:
     unseen_seconds: float = 0
     """Of CPU, since the last look at its limits."""
 
+    def rest_until(self, when: float) -> None:
+        """Or the first work after a long rest would be spread over all of it, and not show."""
+        if when > self.at:
+            self.share *= math.exp((self.at - when) / _MEMORY_SECONDS)
+            self.at = when
+
     def add(self, cpu_seconds: float) -> None:
         elapsed = max((now := time.monotonic()) - self.at, 1e-6)
         kept = math.exp(-elapsed / _MEMORY_SECONDS)
@@ -74,6 +80,8 @@ class Watcher:
         self._cpu_seconds = 0.0
         self._unexplained = 0.0
         """CPU time that the active machines did not use, so a resting one may have."""
+        self._swept_at = 0.0
+        """All work from before then has been measured."""
         self._task: asyncio.Task[None] | None = None
 
     def add(self, machine: Watched) -> None:
@@ -96,7 +104,8 @@ class Watcher:
 
     def _measure(self, machine: Watched) -> _Load:
         self._unexplained -= (seconds := machine.new_cpu_seconds())
-        (load := self._all[machine]).add(seconds)
+        (load := self._all[machine]).rest_until(self._swept_at)
+        load.add(seconds)
         if seconds:
             self._active.add(machine)
         return load
@@ -106,7 +115,9 @@ class Watcher:
         while True:
             await asyncio.sleep(max(_TICK_SECONDS, worked * _REST_PER_WORK))
             try:
+                began = time.monotonic()
                 worked = await self._sweep()
+                self._swept_at = began
             except Exception:
                 _log.exception("The sandboxes' limits were not checked")
 
