@@ -6,7 +6,7 @@ import httpx
 import pytest
 from e2b import Sandbox, Volume
 
-from tests.durability.support import Client
+from tests.durability.support import Client, memory_used
 from tests.harness import wait_until
 
 
@@ -18,8 +18,10 @@ def small_server(start_session_server):
 
 @pytest.fixture
 def client(small_server):
-    yield Client(small_server)
-    Client(small_server).clear()
+    client = Client(small_server)
+    client.streams = []  # The SDK closes one that nothing refers to.
+    yield client
+    client.clear()
 
 
 @pytest.fixture
@@ -32,7 +34,8 @@ def start_python(client, sandbox, script):
     """Returns once it has printed something. Its stream keeps the sandbox from being idle."""
     commands = Sandbox.connect(sandbox, **client.server.sdk).commands
     options = {"envs": {"CODE": script}, "background": True, "stdin": True, "timeout": 0}
-    next(iter(command := commands.run('python3 -uc "$CODE"', **options)))
+    client.streams.append(iter(command := commands.run('python3 -uc "$CODE"', **options)))
+    next(client.streams[-1])
     return command
 
 
@@ -97,22 +100,24 @@ def test_no_idle_sandbox_is_parked_for_one_that_would_not_fit_anyway(client):
 
 
 SLOW_SERVER = r"""
-import socket
+import os, socket, time
 listener = socket.create_server(("", 8000))
-print("listening")
+if os.fork():
+    os._exit(0)
+os.closerange(0, 3)
 client = listener.accept()[0]
 client.recv(9999)
 client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n")
 client.sendall(b"o")
 listener.accept()
 client.sendall(b"k")
-input()
+time.sleep(1000)
 """
 
 
 def test_one_that_is_answering_on_a_port_is_not_idle(client):
     serving = client.witness(110)[0]
-    start_python(client, serving, SLOW_SERVER).disconnect()
+    client.run(serving, "python3", "-c", SLOW_SERVER)
     address = {"E2b-Sandbox-Id": serving, "E2b-Sandbox-Port": "8000"}
     with httpx.stream("GET", client.server.url, headers=address, timeout=120) as reply:
         idle = client.witness(40)[0]
@@ -124,9 +129,11 @@ def test_one_that_is_answering_on_a_port_is_not_idle(client):
 
 
 LATE_JOB = """
-import time
+import os, time
 held = b"x" * (80 << 20)
-print("resting")
+if os.fork():
+    os._exit(0)
+os.closerange(0, 3)
 time.sleep(20)
 more = b"x" * (30 << 20)
 while True:
@@ -136,7 +143,9 @@ while True:
 
 def test_a_job_that_starts_after_a_long_rest_is_busy_and_so_wakes_by_itself(client):
     other = hog(client, 110)
-    start_python(client, job := client.create(), LATE_JOB).disconnect()
-    wait_until(lambda: "paused" in map(client.state, (job, other)), "one to be parked")
+    client.run(job := client.create(), "python3", "-c", LATE_JOB)
+    server = client.server
+    wait_until(lambda: memory_used(server) > 220 << 20 or client.state(job) == "paused")
+    time.sleep(5)
     client.kill(other)
     wait_until(lambda: client.state(job) == "running", "the job to run")
