@@ -136,6 +136,28 @@ def test_one_system_call_that_outruns_the_brake_costs_only_its_command(keeper, c
     assert client.ask(bystander) == secret
 
 
+GROW_ON_CUE = """
+import time
+held = b"x" * (250 << 20)
+open("/tmp/ready", "w")
+open("/tmp/cue").read()
+time.sleep(0.05)
+more = [b"y" * (8 << 20) for _ in range(75)]
+"""
+
+
+def test_a_sandbox_that_grows_while_it_is_forked_is_not_killed(keeper, client):
+    *_, source = (client.witness(mib)[0] for mib in (400, 400, 100))
+    client.shell(source, "mkfifo /tmp/cue")
+    with ThreadPoolExecutor() as pool:
+        growing = pool.submit(client.run, source, "python3", "-c", GROW_ON_CUE)
+        client.shell(source, "until [ -e /tmp/ready ]; do sleep 0.1; done")
+        with limited(keeper, (support.memory_taken(keeper) >> 20) + 480):
+            client.shell(source, "echo > /tmp/cue")
+            keeper.api.post(f"/sandboxes/{source}/fork", json={"count": 1})  # It may be refused.
+            growing.result()
+
+
 class Crowd:
     """Two commands that do not both fit, so that one is parked with its stream open."""
 

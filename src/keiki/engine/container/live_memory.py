@@ -19,6 +19,7 @@ from keiki.engine.container.regions import Region
 from keiki.engine.container.threads import in_thread
 from keiki.engine.container.zygote import MAX_SKIPS, Zygote
 from keiki.engine.container.zygote_plan import Base, make_plan
+from keiki.engine.interface import reserve_of
 from keiki.errors import EngineError
 
 Area = tuple[int, int, int]
@@ -66,7 +67,11 @@ class LiveMemory:
 
     async def copy_ahead(self) -> None:
         """Copy most of a large guest while it runs, so that its pause covers only the rest."""
-        if not self._in_place and self._berth.cgroup.memory().private >= _MIN_COPIED_AHEAD:
+        if self._in_place or (size := self._berth.cgroup.memory().private) < _MIN_COPIED_AHEAD:
+            return
+        total, available = self._headroom.total_and_available()
+        # No shortage can hold it meanwhile, and it may grow as fast as it is copied.
+        if available - reserve_of(total) >= 2 * size:
             # A process that ends meanwhile leaves the work to the pause.
             with suppress(OSError, EngineError):
                 if planned := await in_thread(self._plan_ahead):
