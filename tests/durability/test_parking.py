@@ -149,3 +149,13 @@ def test_a_job_that_starts_after_a_long_rest_is_busy_and_so_wakes_by_itself(clie
     time.sleep(5)
     client.kill(other)
     wait_until(lambda: client.state(job) == "running", "the job to run")
+
+
+@pytest.mark.parametrize("action", ["pause", "kill"])
+def test_a_reply_from_a_port_is_cut_when_its_machine_ends(client, action):
+    client.run(serving := client.create(), "python3", "-c", SLOW_SERVER)
+    address = {"E2b-Sandbox-Id": serving, "E2b-Sandbox-Port": "8000"}
+    with httpx.stream("GET", client.server.url, headers=address, timeout=30) as reply:
+        getattr(client, action)(serving)
+        with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
+            reply.read()

@@ -6,6 +6,7 @@ import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -26,6 +27,8 @@ class Door:
         self._open_socket = open_socket
         self._places = (*LOOPBACKS, *OUTWARD) if loopback else OUTWARD
         self._streams: set[asyncio.StreamWriter] = set()
+        self.replies: WeakSet[aiohttp.ClientResponse] = WeakSet()
+        """Closing the session alone would leave their readers waiting for ever."""
         self._room = asyncio.Semaphore(MAX_CONNECTIONS)
         connector = aiohttp.TCPConnector(
             limit=MAX_CONNECTIONS,
@@ -70,6 +73,9 @@ class Door:
     async def close(self) -> None:
         for writer in self._streams:
             writer.transport.abort()
+        for reply in list(self.replies):
+            if not reply.content.is_eof():
+                reply.close()
         await self.http.close()
 
 

@@ -51,6 +51,7 @@ class Exchange:
         async with self.door.http.request(
             request.method, url, headers=sent, data=body, allow_redirects=False
         ) as reply:
+            self.door.replies.add(reply)
             if reply.status < 200 or (reply.content_length and _ENCODING in reply.headers):
                 raise ValueError("the reply could be read in two ways")
             kept = headers.for_client(reply.headers, self.target)
