@@ -158,6 +158,29 @@ def test_a_sandbox_that_grows_while_it_is_forked_is_not_killed(keeper, client):
             growing.result()
 
 
+def test_copies_that_grow_from_their_first_moment(keeper, client):
+    grow = (
+        "import os, time\n"
+        "name = os.uname().nodename\n"
+        "open('/tmp/ready', 'w').close()\n"
+        "while os.uname().nodename == name: time.sleep(0.002)\n"
+        "held = b'x' * (200 << 20); time.sleep(1000)"
+    )
+    source = client.create()
+    client.run(source, "sh", "-c", 'python3 -c "$0" >/dev/null 2>&1 &', grow)
+    wait_until(lambda: "ready" in client.shell(source, "ls /tmp"))
+    with limited(keeper, 1280):
+        body = {"count": 60, "timeout": 3000}
+        results = keeper.api.post(f"/sandboxes/{source}/fork", json=body).json()
+        copies = [each["sandbox"]["sandboxID"] for each in results if "sandbox" in each]
+        if len(copies) > 5:
+            wait_until(lambda: "paused" in map(client.state, copies), "a parked copy")
+    codes = {each["error"]["error_code"] for each in results if "error" in each}
+    assert copies
+    assert codes <= {"sandbox_capacity_unavailable"}
+    assert not any("Out of memory" in client.log(copy) for copy in copies)
+
+
 class Crowd:
     """Two commands that do not both fit, so that one is parked with its stream open."""
 
@@ -230,7 +253,7 @@ def test_a_snapshot_is_not_loaded_past_the_budget(small_server):
 
     assert "MiB of memory" in refusal(roll_back(), 503)
     assert command.kill()
-    roll_back().raise_for_status()
+    wait_until(lambda: roll_back().is_success, "the rollback to fit")
     assert client.ask(sandbox) == secret
     client.clear()
 

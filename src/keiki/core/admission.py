@@ -14,6 +14,13 @@ START_BYTES = 6 << 20
 """Set aside for a sandbox until it runs, and its real use shows."""
 
 
+def no_memory() -> CapacityError:
+    metrics.REFUSED["memory"].inc()
+    return CapacityError(
+        "The server has no memory left for another sandbox", hint="Kill or pause a sandbox."
+    )
+
+
 class Admission:
     def __init__(
         self, max_sandboxes: int, resident_mib: Callable[[str], int], gauge: MemoryGauge
@@ -66,10 +73,7 @@ class Admission:
                 hint="Kill or pause a sandbox, or raise --max-sandboxes.",
             )
         if not self._gauge.has_room((len(self._starting) + 1) * START_BYTES):
-            metrics.REFUSED["memory"].inc()
-            raise CapacityError(
-                "The server has no memory left for another sandbox", hint="Kill or pause a sandbox."
-            )
+            raise no_memory()
         self._starting.add(sandbox)
         self.enter(sandbox)
 

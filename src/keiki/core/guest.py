@@ -1,7 +1,7 @@
 """Starting and capturing a machine together with its agent."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from keiki.core import metrics
@@ -31,6 +31,7 @@ async def start_guest(
     wiring: Wiring | None = None,
     mounts: Sequence[Mount] = (),
     suspended: Agent | None = None,
+    on_running: Callable[[Machine], None] = lambda _: None,
 ) -> tuple[Machine, Agent]:
     """The one path of create, fork and resume. It gives a ready guest or leaves nothing.
 
@@ -38,6 +39,7 @@ async def start_guest(
     """
     with metrics.measured("start"):
         machine = await engine.start(checkpoint, resources, wiring, mounts)
+        on_running(machine)
         if agent := suspended:
             agent.resume(machine.connect_agent, machine.oom_kills)
         else:

@@ -30,6 +30,11 @@ class Instance:
         self.log = log
         self.samples = Samples(sandbox.resources.cpus)
         self.guest: tuple[Machine, Agent] | None = None
+        self.arriving: Machine | None = None
+        """Its next machine, which runs already, and whose agent has yet to answer."""
+        self.is_build = False
+        self.refusal: KeikiError | None = None
+        """Why it was ended before its caller got it."""
         self.saved: Held | None = None
         """What a pause kept."""
         self.waiting_agent: Agent | None = None

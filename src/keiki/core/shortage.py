@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from keiki.core import metrics
-from keiki.core.admission import START_BYTES
+from keiki.core.admission import START_BYTES, no_memory
 from keiki.core.instance import Instance
 from keiki.core.memory_gauge import MemoryGauge
 from keiki.core.states import State
@@ -22,9 +22,8 @@ logger = logging.getLogger(__name__)
 
 _IDLE_AFTER_SECONDS = 1
 _RETRY_SECONDS = 30
-_HOLDABLE = State.STARTING, State.RUNNING
 _CHOSEN_AT_ONCE = 8
-# How long the held wait for a sandbox that is starting or being captured, and so cannot be parked.
+# How long the held wait for a sandbox that is waking or being captured, and so cannot be parked.
 _PATIENCE_SECONDS, _PATIENT_LOOK_SECONDS = 10, 0.05
 
 Park = Callable[[Instance, bool], Awaitable[None]]
@@ -68,11 +67,11 @@ class Shortage:
     def hold(self) -> None:
         """A pause is slower than a guest fills memory. If holding the busy fails, all are held."""
         for instance in self._supervisor.instances.values():
-            # Whoever has the lock is waiting for the guest's agent, or has stopped it already.
-            if instance.guest and not instance.lock.locked() and instance.state in _HOLDABLE:
+            if machine := _holdable(instance):
                 with suppress(OSError):  # It has just ended.
-                    working = self._is_working(machine := instance.guest[0])
-                    if working or self.critical.is_set():
+                    working = self._is_working(machine)
+                    # There is no record yet of what a new machine does.
+                    if working or self.critical.is_set() or instance.state is not State.RUNNING:
                         self._holds[machine] = _Hold(machine.hold(), working)
         self._gauge.forget()
         self.critical.set()
@@ -89,7 +88,11 @@ class Shortage:
             while not self._gauge.has_room(0):
                 if self._gauge.read().critical and not self.critical.is_set():
                     self.hold()  # For a budget, which the engine does not watch.
-                if await self.park_some(0, busy_too=self.critical.is_set()):
+                if (
+                    await self._refuse_largest(builds=False)
+                    or await self.park_some(0, busy_too=self.critical.is_set())
+                    or await self._refuse_largest(builds=True)
+                ):
                     deadline = time.monotonic() + _PATIENCE_SECONDS
                 elif self.critical.is_set() and self._in_flux() and time.monotonic() < deadline:
                     await asyncio.sleep(_PATIENT_LOOK_SECONDS)
@@ -121,6 +124,22 @@ class Shortage:
     def note_failure(self, instance: Instance, what: str, error: Exception) -> None:
         self._failed_at[instance] = time.monotonic()
         logger.warning("Sandbox %s could not be %s: %s", instance.sandbox.id, what, error)
+
+    async def _refuse_largest(self, *, builds: bool) -> bool:
+        """Once memory is critical, end a sandbox that nobody has been given yet."""
+        sizes = {}
+        for instance in self._supervisor.instances.values() if self.critical.is_set() else ():
+            starting = instance.state is State.STARTING and instance.is_build == builds
+            if starting and (machine := _holdable(instance)):
+                with suppress(OSError):  # It has just ended.
+                    sizes[instance] = machine.private_bytes()
+        if not sizes:
+            return False
+        largest = max(sizes, key=lambda instance: sizes[instance])
+        largest.refusal = no_memory()
+        await asyncio.wait([self._supervisor.end(largest, "undelivered", "memory ran short")])
+        self._gauge.forget()
+        return True
 
     async def _survey(self) -> list[_Candidate]:
         found = []
@@ -159,6 +178,14 @@ class Shortage:
             instance.state not in (State.RUNNING, State.PAUSED) or instance.lock.locked()
             for instance in self._supervisor.instances.values()
         )
+
+
+def _holdable(instance: Instance) -> Machine | None:
+    if instance.gone:
+        return None
+    # Whoever else has the lock is waiting for the guest's agent, or has stopped it already.
+    free = instance.state in (State.STARTING, State.RUNNING) and not instance.lock.locked()
+    return instance.arriving or (instance.guest[0] if instance.guest and free else None)
 
 
 def _in_use(instance: Instance) -> bool:

@@ -140,7 +140,9 @@ class Starter:
         for instance in instances:
             if instance.gone:
                 cause = EngineError(f"The copy ended as it started: {instance.sandbox.cause}")
-                failures.setdefault(instance.sandbox, cause)
+                failures[instance.sandbox] = instance.refusal or failures.get(
+                    instance.sandbox, cause
+                )
             else:
                 self._deliver(instance, timeout)
         await self._write_down(instances)
@@ -222,10 +224,12 @@ class Starter:
                 for instance in instances:
                     group.create_task(self._launch(instance, checkpoint, service))
         except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+            error = next((i.refusal for i in instances if i.refusal), errors.exceptions[0])
+            raise error from error.__cause__
         for instance in instances:
             if instance.gone:
-                raise EngineError(f"The sandbox ended as it started: {instance.sandbox.cause}")
+                cause = f"The sandbox ended as it started: {instance.sandbox.cause}"
+                raise instance.refusal or EngineError(cause)
 
     def _abandon(self, instances: list[Instance], error: BaseException) -> list[asyncio.Task[None]]:
         failed = isinstance(error, Exception)

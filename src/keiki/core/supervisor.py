@@ -112,6 +112,10 @@ class Supervisor:
         identity = self._identity(instance)
         if env is not None:
             identity = replace(identity, env=replace(sandbox, env=env).guest_env)
+
+        def note_arrival(machine: Machine) -> None:
+            instance.arriving = machine
+
         try:
             machine, agent = instance.guest = await start_guest(
                 self._engine,
@@ -122,11 +126,13 @@ class Supervisor:
                 link.wire,
                 sandbox.mounts,
                 instance.waiting_agent,
+                note_arrival,
             )
         except BaseException:
             link.close()
             raise
         finally:
+            instance.arriving = None
             if instance.waiting_agent and not instance.waiting_agent.is_suspended:
                 instance.waiting_agent = None
         sandbox.trace, instance.link = machine.trace, link
@@ -473,6 +479,8 @@ class Supervisor:
             with metrics.measured("kill"):
                 if guest := instance.guest:
                     await guest[0].kill()  # Cuts short a capture that holds the lock.
+                if instance.arriving:  # And a start, which may be held for lack of memory.
+                    await instance.arriving.kill()
                 async with instance.lock:
                     if instance.guest and instance.guest is not guest:
                         await kill_guest(*instance.guest, instance.not_found())

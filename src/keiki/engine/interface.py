@@ -213,8 +213,10 @@ class Engine(Protocol):
     def guarding_memory(
         self, budget: int | None, on_short: Callable[[], None]
     ) -> AbstractContextManager[object]:
-        """Within it, no checkpoint is loaded past `budget`. And whenever the host's memory turns
-        critical, or falls further, every machine is stopped until `on_short` has returned."""
+        """No checkpoint is loaded past `budget`, or restored while the host's memory is critical.
+
+        Whenever it turns so, or falls further, every machine stops until `on_short` has returned.
+        """
 
     def shed_memory(self) -> int:
         """Free the memory of stored checkpoints that nothing uses, and say how much."""

@@ -100,6 +100,7 @@ class Workshop:
         self._admission.require_key_room(caller, 1)
         self._admission.admit(caller.team, sandbox, self._admission.memory_room(caller.team))
         instance = supervisor.add(sandbox)
+        instance.is_build = True
         try:
             with origin.share() as checkpoint:
                 async with instance.lock:

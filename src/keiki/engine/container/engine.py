@@ -97,7 +97,7 @@ class ContainerEngine:
     def guarding_memory(
         self, budget: int | None, on_short: Callable[[], None]
     ) -> AbstractContextManager[object]:
-        self._host.headroom.budget = budget
+        self._host.headroom.budget, self._host.headroom.guarded = budget, True
         return closing(Brake(self._host.cgroup, on_short))
 
     def shed_memory(self) -> int:

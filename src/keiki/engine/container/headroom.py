@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keiki.engine.container.cgroups import Cgroup
 from keiki.engine.container.linux import read_text
-from keiki.engine.interface import HostMemory, NoHeadroomError
+from keiki.engine.interface import CRITICAL_SHARE, HostMemory, NoHeadroomError, reserve_of
 
 _FLOOR_BYTES = 64 << 20
 _NEGLIGIBLE_BYTES = 8 << 20
@@ -25,6 +25,8 @@ class Headroom:
         """Frees what is only a cache, and says how much."""
         self.budget: int | None = None
         """The most that machines and checkpoints should hold."""
+        self.guarded = False
+        """Until then machines must start whatever is left, or a daemon could not come up."""
         self._top = top
         self._zygotes = zygotes
         self._promised = 0
@@ -40,6 +42,13 @@ class Headroom:
         total, available = self.total_and_available()
         used, shared = self._top.memory().private, self._zygotes.memory().private
         return HostMemory(total, available - self._promised, used, min(shared, used))
+
+    def require_calm(self) -> None:
+        """A guest that ran now would only take what is needed to park others."""
+        if self.guarded:
+            total, available = self.total_and_available()
+            if available < reserve_of(total) * CRITICAL_SHARE:
+                raise NoHeadroomError(reserve_of(total) - available)
 
     @contextmanager
     def taking(self, size: int, *, budgeted: bool = False) -> Iterator[None]:

@@ -53,6 +53,7 @@ async def restore(
     async def restored(_: int) -> None:
         if parking:
             await guest_network.prepare(first[0], await parking())
+        host.headroom.require_calm()
         if berth.mounts:  # CRIU ignores a failure of the later hook.
             await in_thread(volume_mounts.attach, host, berth, first[1])
 
