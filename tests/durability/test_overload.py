@@ -235,6 +235,17 @@ def test_the_stream_of_a_parked_sandbox_ends_with_it(crowd, small_server, action
     assert "exceeding 'timeout'" not in str(raised.value)
 
 
+def test_the_stream_of_a_sandbox_that_can_never_fit_ends_with_the_cause(small_server):
+    client = support.Client(small_server)
+    client.create()
+    sandbox = Sandbox.connect(client.create(), **small_server.sdk)
+    with pytest.raises(SandboxException, match="no memory left to wake it"):
+        sandbox.commands.run(
+            "python3 -c \"import time; held = b'x' * (300 << 20); time.sleep(99)\""
+        )
+    client.clear()
+
+
 def test_a_snapshot_is_not_loaded_past_the_budget(small_server):
     client = support.Client(small_server)
     sandbox, secret = client.witness(100)

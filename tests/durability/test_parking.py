@@ -141,6 +141,7 @@ while True:
 """
 
 
+@pytest.mark.heavy
 def test_a_job_that_starts_after_a_long_rest_is_busy_and_so_wakes_by_itself(client):
     other = hog(client, 110)
     client.run(job := client.create(), "python3", "-c", LATE_JOB)

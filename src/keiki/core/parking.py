@@ -28,8 +28,7 @@ _PARKED_AT_ONCE = 4
 # How long each waits for others to finish. The SDKs give a request 60 s.
 _REQUEST_WAIT_SECONDS = 40
 _STREAM_WAIT_SECONDS = 600
-# With nothing else awake for this many looks, no room is going to come.
-_MOST_LONELY_LOOKS = 10
+_HOPELESS_WAIT_SECONDS = 5
 
 
 class Parking:
@@ -46,7 +45,6 @@ class Parking:
         self._team_of = team_of
         self._shortage = Shortage(supervisor, gauge, self._park)
         self._waking_bytes = 0
-        self._lonely_looks = 0
         self._stopping = False
 
     async def keep_watch(self, engine: Engine) -> None:
@@ -133,6 +131,8 @@ class Parking:
         pausing = self._supervisor.pause(instance, memory=True, keep_locks_on=shared)
         await self._journal.flush()
         await asyncio.shield(pausing)
+        if instance.saved:  # It may have freed much before it stopped.
+            sandbox.parked_bytes = min(size, instance.saved.checkpoint.memory_bytes)
 
     async def _resume(self, instance: Instance, team: Team) -> None:
         if instance.state is not State.PAUSED or not instance.sandbox.parked:
@@ -160,14 +160,15 @@ class Parking:
     async def _wake_waiting(self) -> None:
         """Oldest first, and with room to grow, or each would only be parked again."""
         idle_left = True
-        self._lonely_looks = 0 if self._any_awake() else self._lonely_looks + 1
         waiting = list(filter(_waits_for_room, self._supervisor.instances.values()))
-        most_room = await self._shortage.most_room() if waiting else 0
+        without_idle, without_any = await self._shortage.most_room() if waiting else (0, 0)
         for instance in sorted(waiting, key=lambda instance: instance.parked_at):
             needed = instance.sandbox.parked_bytes + START_BYTES
-            may_fit = needed <= most_room
+            margin = min(needed, self._gauge.read().reserve)
+            may_fit = needed + (margin if without_idle < without_any else 0) <= without_idle
+            patience = _STREAM_WAIT_SECONDS if needed <= without_any else _HOPELESS_WAIT_SECONDS
             if self._any_awake():
-                needed += min(needed, self._gauge.read().reserve)
+                needed += margin
             while may_fit and idle_left and not self._has_room(needed):
                 idle_left = await self._shortage.park_some(needed + self._waking_bytes)
             if self._stopping or not _waits_for_room(instance):
@@ -179,9 +180,7 @@ class Parking:
                     instance.sandbox.parked_bytes = self._gauge.read().spare + error.lacking_bytes
                 except KeikiError as error:
                     self._shortage.note_failure(instance, "woken", error)
-            elif time.monotonic() > instance.parked_at + _STREAM_WAIT_SECONDS or (
-                self._lonely_looks > _MOST_LONELY_LOOKS and not self._any_awake()
-            ):
+            elif time.monotonic() > instance.parked_at + patience:
                 instance.end_waiting_calls(_no_room())
 
 

@@ -113,10 +113,11 @@ class Shortage:
                     await self._try_to_park(each)
             return bool(candidates)
 
-    async def most_room(self) -> int:
-        """What would be spare at best, with every idle sandbox parked."""
-        others = sum(START_BYTES if c.idle else -c.private_bytes for c in await self._survey())
-        return self._gauge.read().spare + self._gauge.used() + others
+    async def most_room(self) -> tuple[int, int]:
+        """What would be spare at best with every idle sandbox parked, and with every one."""
+        awake = await self._survey()
+        most = self._gauge.read().spare + self._gauge.used() + len(awake) * START_BYTES
+        return most - sum(c.private_bytes + START_BYTES for c in awake if not c.idle), most
 
     def may_try(self, instance: Instance) -> bool:
         return time.monotonic() > self._failed_at.get(instance, -math.inf) + _RETRY_SECONDS

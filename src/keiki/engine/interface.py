@@ -100,6 +100,10 @@ class Checkpoint(Protocol):
         """False if it holds files only, so that a machine made from it boots afresh."""
 
     @property
+    def memory_bytes(self) -> int:
+        """All that a machine made from it starts with, shared or not."""
+
+    @property
     def resident_bytes(self) -> int:
         """Host memory held now for machines to share, less what an ancestor already holds."""
 

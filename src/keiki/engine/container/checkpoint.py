@@ -82,6 +82,11 @@ class ContainerCheckpoint:
         return self.manifest.memory is not None
 
     @property
+    def memory_bytes(self) -> int:
+        memory = self.manifest.memory
+        return memory.shared_bytes + memory.plain_bytes if memory else 0
+
+    @property
     def regions(self) -> tuple[Region, ...]:
         return self.manifest.memory.regions if self.manifest.memory else ()
 

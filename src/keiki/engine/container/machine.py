@@ -168,6 +168,7 @@ class ContainerMachine:
         self, memory: bool, stop: bool, keep_locks_on: Collection[str]
     ) -> ContainerCheckpoint:
         async def stop_now() -> None:
+            self._limits.oom_kills()  # A last look, or a recent kill would never be told.
             self.end("it was paused")
 
         async with self._capturing, self._marked_capturing():
