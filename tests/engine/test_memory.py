@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import signal
 import zlib
 from contextlib import suppress
@@ -201,3 +202,43 @@ async def test_small_regions_share_huge_pages_and_keep_their_holes(bench, tmp_pa
     await copy.ask("change 0 40")
     (second,) = await copy.fork()
     assert await contents(second) == await contents(copy)
+
+
+async def test_a_lock_on_a_file_that_is_mapped_privately(bench, tmp_path):
+    program = tmp_path / "locker.py"
+    program.write_text(
+        "import mmap, os\nimport fcntl\n"
+        "file = os.open('/locked', os.O_RDWR | os.O_CREAT)\nos.write(file, b'data')\n"
+        "mapping = mmap.mmap(file, 0, mmap.MAP_PRIVATE, trackfd=False)\n"
+        "fcntl.lockf(file, fcntl.LOCK_EX)\n"
+        "while input(): print(open(f'/proc/self/fdinfo/{file}').read().count('WRITE'))"
+    )
+    source = await bench.boot(tmp_path)
+    await source.serve_bare(program)
+    assert await source.ask("look") == 1
+    checkpoint = await source.capture()
+    await checkpoint.store()
+    checkpoint.evict()
+    copy = await bench.start(checkpoint)
+    checkpoint.release()
+    (second,) = await copy.fork()
+    assert await copy.ask("look") == await second.ask("look") == 1
+
+
+async def test_more_mapped_files_than_can_be_open(bench, tmp_path):
+    count = resource.getrlimit(resource.RLIMIT_NOFILE)[1] + 100
+    if count > 50_000:
+        pytest.skip("a process runs out of mappings first")
+    program = tmp_path / "mapper.py"
+    program.write_text(
+        "import mmap\nfiles = [open(f'/{n}', 'w+b', 0) for n in range(2)]\n"
+        "for n, file in enumerate(files): file.write(bytes([n]))\n"
+        "maps = [mmap.mmap(files[n % 2].fileno(), 0, mmap.MAP_PRIVATE, trackfd=False)"
+        f" for n in range({count})]\n"
+        "while input(): print(sum(each[0] for each in maps))"
+    )
+    source = await bench.boot(tmp_path)
+    await source.serve_bare(program)
+    assert await source.ask("look") == count // 2
+    (copy,) = await source.fork()
+    assert await copy.ask("look") == count // 2

@@ -3,15 +3,19 @@
 CRIU maps most memory straight into place, by code that zygote.c cannot reach. A mapping that it
 stages is made earlier, through libc. Regions need that, but every child then inherits the mapping,
 and it has to be moved again. So only regions are staged, and pages that a child may share.
+
+A file that is not staged is opened after the process has taken its locks, and stays open until all
+are mapped. Where either would do harm, the process stages everything.
 """
 
 import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from keiki.engine.container import criu_images
+from keiki.engine.container import criu_images, mapped_locks
 from keiki.engine.container.criu_images import (
     ANON_PRIVATE,
     FILE_PRIVATE,
@@ -27,13 +31,14 @@ _TASKS = "tasks"
 _FIRST_PID = 1
 _MAP_GROWSDOWN = 0x100
 _RESERVATION = 1 << 30
+_MAX_OPEN_FILES = 1000
 _NOTHING = {"pgoff": 0, "shmid": 0, "prot": 0, "flags": 0, "status": 0, "fd": -1}
 
 
 class _Process:
     def __init__(self, images: Path, pid: int, regions: Sequence[Region], first: int) -> None:
         """`first` is the index of its first region among the guest's."""
-        self._image = images / f"mm-{pid}.img"
+        self._image, self._pagemap = images / f"mm-{pid}.img", images / f"pagemap-{pid}.img"
         self._magic, (self._mm,) = read_image(self._image, "Mm")
         self._regions, self._first = regions, first
         self._indexes = {region.start: first + n for n, region in enumerate(regions)}
@@ -58,6 +63,19 @@ class _Process:
                 parent._staged.add(start)
             else:
                 self._fenced.add(start)
+
+    def maps_many_files(self) -> bool:
+        files = groupby(v.shmid for v in self._private.values() if v.status & FILE_PRIVATE)
+        return sum(1 for _ in files) > _MAX_OPEN_FILES
+
+    def stage_everything(self) -> None:
+        """CRIU does so for a process that has a parent image, even an empty one."""
+        (parent := self._pagemap.with_name("parent")).mkdir(exist_ok=True)
+        parent.chmod(0o755)
+        magic, (head, *_) = read_image(self._pagemap, "PagemapHead", "Pagemap")
+        write_image(parent / self._pagemap.name, magic, [head])
+        (parent / f"pages-{head.pages_id}.img").touch()
+        self._staged.update(self._private)
 
     def save(self) -> None:
         for start, vma in self._private.items():
@@ -106,7 +124,10 @@ def hand_over(images: Path, regions: Sequence[Region]) -> None:
         processes[pid] = _Process(images, pid, regions[first:end], first)
         if parents[pid] == tree[pid].ppid and (parent := processes.get(parents[pid])):
             processes[pid].pair_with(parent)
-    for process in processes.values():
+    locking = mapped_locks.holders(images)
+    for pid, process in processes.items():
+        if pid in locking or process.maps_many_files():
+            process.stage_everything()
         process.save()
     placements = {pid: process.placement() for pid, process in processes.items()}
     rows = (TASK.pack(p, descendants[p], *placements.get(p, (0, 0, 0))) for p in order)
