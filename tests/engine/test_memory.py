@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from keiki.engine.container import frames, guest_processes, linux
+from keiki.errors import EngineError
 from tests.harness import wait_until
 
 CHURN = Path(__file__).with_name("memory_churn.py")
@@ -242,3 +243,22 @@ async def test_more_mapped_files_than_can_be_open(bench, tmp_path):
     assert await source.ask("look") == count // 2
     (copy,) = await source.fork()
     assert await copy.ask("look") == count // 2
+
+
+async def test_a_daemon_under_a_subreaper_is_refused_until_it_ends(bench, tmp_path):
+    program = tmp_path / "subreaper.py"
+    program.write_text(
+        "import ctypes, os\nctypes.CDLL(None).prctl(36, 1, 0, 0, 0)\nend, keep = os.pipe()\n"
+        "if not os.fork():\n"
+        "    os.setsid(), os.close(keep), os.fork() or os.read(end, 1), os._exit(0)\n"
+        "os.wait(), input(), print(1), input(), os.close(keep), os.wait(), print(2)\n"
+        "while input(): print(3)"
+    )
+    source = await bench.boot(tmp_path)
+    await source.serve_bare(program)
+    assert await source.ask("look") == 1
+    with pytest.raises(EngineError, match=r"captured: process \d+ .* adopted by"):
+        await source.capture()
+    assert await source.ask("end") == 2
+    (copy,) = await source.fork()
+    assert await copy.ask("look") == 3

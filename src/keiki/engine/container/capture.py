@@ -223,6 +223,7 @@ class Capture:
 
     def _edit_frozen(self) -> None:
         unrestorable.require_programs(self._processes)
+        unrestorable.require_sessions(self._images, self._processes)
         deleted_files.rehome(self._images, root := f"/proc/{self._pid}/root")
         moved_sockets.follow(self._images, root, self._processes)
         terminals.name_real_devices(self._images, self._processes)

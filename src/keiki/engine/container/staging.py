@@ -113,7 +113,7 @@ class _Process:
 def hand_over(images: Path, regions: Sequence[Region]) -> None:
     """Take the regions' pages out of the images, and name each region as zygote.c expects."""
     tree = {entry.pid: entry for entry in read_image(images / "pstree.img", "Process")[1]}
-    parents, owners = _parents(tree.values()), [region.pid for region in regions]
+    parents, owners = restored_parents(tree.values()), [region.pid for region in regions]
     order, with_memory = list(_depth_first(parents)), set(criu_images.pids(images))
     descendants: dict[int, int] = defaultdict(int)
     for pid in reversed(order):
@@ -142,7 +142,7 @@ def tasks(images: Path) -> bytes:
         return b""
 
 
-def _parents(tree: Iterable[Any]) -> dict[int, int]:
+def restored_parents(tree: Iterable[Any]) -> dict[int, int]:
     """As CRIU forks them: an orphan from a stand-in, which is or descends from its leader."""
     parents: dict[int, int] = {}
     for process in tree:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from keiki.engine.container import dump_failure
+from keiki.engine.container import dump_failure, staging
 from keiki.engine.container.criu_messages import read_image, write_image
 from keiki.engine.container.guest_processes import GuestProcess
 from keiki.errors import EngineError
@@ -23,6 +23,25 @@ def require_programs(processes: Iterable[GuestProcess]) -> None:
                     f"The sandbox cannot be captured: {dump_failure.name(process.host_pid)}"
                     " runs a program whose file is no longer executable"
                 )
+
+
+def require_sessions(images: Path, processes: Iterable[GuestProcess]) -> None:
+    """A process gets its session from an ancestor, and each hands down only one besides its own."""
+    tree = read_image(images / "pstree.img", "Process")[1]
+    parents, sessions = staging.restored_parents(tree), {each.pid: each.sid for each in tree}
+    born_into: dict[int, int] = {}
+    for pid, session in sessions.items():
+        ancestor = parents[pid]
+        if session in (pid, sessions.get(ancestor)):
+            continue
+        while ancestor != session:
+            if not ancestor or born_into.setdefault(ancestor, session) != session:
+                names = (dump_failure.name(each.host_pid) for each in processes if each.pid == pid)
+                raise EngineError(
+                    f"The sandbox cannot be captured: {next(names, f'process {pid}')}"
+                    " was adopted by a process of another session"
+                )
+            ancestor = parents[ancestor]
 
 
 def replace(images: Path) -> None:
