@@ -107,6 +107,11 @@ async def test_no_host_descriptor_variable_or_path_leaks_in(either_guest, engine
     assert str(engine._host.pool.path) not in await either_guest.sh("cat /proc/1/mountinfo")
 
 
+async def test_it_can_take_no_lease_for_a_capture_to_wait_on(either_guest):
+    code = "import fcntl; fcntl.fcntl(open('/tmp/file', 'w'), fcntl.F_SETLEASE, fcntl.F_WRLCK)"
+    assert b"Invalid argument" in (await either_guest.run(f'python3 -c "{code}"')).stderr
+
+
 async def test_it_cannot_put_itself_ahead_of_the_host(either_guest):
     assert await either_guest.sh("cat /proc/1/oom_score_adj") == "0"
     for attempt in "echo -1 > /proc/self/oom_score_adj", "chrt --fifo 1 true":

@@ -29,7 +29,7 @@ from keiki.errors import EngineError, HostError
 from keiki.toolchain import Criu, Runtime
 
 # Raise it when a change to launcher.py, seccomp.py or guest_mounts.py should reach templates.
-_BOOT_REVISION = 3
+_BOOT_REVISION = 4
 # A restore spends much of its time waiting for the kernel's grace periods, not on a core.
 _STARTS_PER_CORE = 6
 _SELF_TEST_SIZE = Resources(cpus=1, memory_mib=256, disk_mib=64)

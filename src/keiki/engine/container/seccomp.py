@@ -6,6 +6,7 @@ whose allowance is one for the whole host.
 """
 
 import errno
+import fcntl
 import socket
 
 import pyseccomp  # type: ignore[import-untyped]
@@ -15,7 +16,7 @@ accept accept4 access adjtimex alarm arch_prctl bind brk cachestat capget capset
 chroot clock_adjtime clock_getres clock_gettime clock_nanosleep close close_range connect
 copy_file_range creat dup dup2 dup3 epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2
 epoll_wait eventfd eventfd2 execve execveat exit exit_group faccessat faccessat2 fadvise64 fallocate
-fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl fdatasync fgetxattr flistxattr flock fork
+fchdir fchmod fchmodat fchmodat2 fchown fchownat fdatasync fgetxattr flistxattr flock fork
 fremovexattr fsetxattr fstat fstatfs fsync ftruncate futex futex_requeue futex_wait futex_waitv
 futex_wake futimesat get_robust_list getcpu getcwd getdents getdents64 getegid geteuid getgid
 getgroups getitimer getpeername getpgid getpgrp getpid getppid getpriority getrandom getresgid
@@ -60,6 +61,9 @@ def build() -> pyseccomp.SyscallFilter:
     rules.add_rule(allow, "clone", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _NAMESPACE_FLAGS, 0))
     for value in _PERSONALITIES:
         rules.add_rule(allow, "personality", _is(0, value))
+    # As on a host with leases turned off. A capture opens the guest's files, which breaks a lease.
+    rules.add_rule(allow, "fcntl", pyseccomp.Arg(1, pyseccomp.NE, fcntl.F_SETLEASE))
+    rules.add_rule(pyseccomp.ERRNO(errno.EINVAL), "fcntl", _is(1, fcntl.F_SETLEASE))
     _add_sockets(rules)
     return rules
 
