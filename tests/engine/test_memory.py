@@ -35,6 +35,13 @@ def checksum(pid, start, size):
     return zlib.crc32(data)
 
 
+async def serving(bench, folder, code):
+    (program := folder / "program.py").write_text(code)
+    box = await bench.boot(folder)
+    await box.serve_bare(program)
+    return box
+
+
 async def contents(box):
     """Read from the host, so that nothing of the guest is trusted to be right."""
     on_host = host_pids(box)
@@ -137,13 +144,12 @@ async def test_a_small_change_takes_little_memory_and_disk(bench, tmp_path):
             size = os.fstat(file).st_size
             return set(frames.on_disk(file, 0, size).tolist())
 
-    program = tmp_path / "heap.py"
-    program.write_text(
+    source = await serving(
+        bench,
+        tmp_path,
         f"import os\nheap = bytearray(os.urandom({32 * MIB}))\n"
-        f"while 1: heap[int(input()) :: {MIB}] = bytes(32); print(0)"
+        f"while 1: heap[int(input()) :: {MIB}] = bytes(32); print(0)",
     )
-    source = await bench.boot(tmp_path)
-    await source.serve_bare(program)
     await source.ask("1")
     parent = await source.capture()
     copy = await bench.start(parent)
@@ -206,16 +212,15 @@ async def test_small_regions_share_huge_pages_and_keep_their_holes(bench, tmp_pa
 
 
 async def test_a_lock_on_a_file_that_is_mapped_privately(bench, tmp_path):
-    program = tmp_path / "locker.py"
-    program.write_text(
+    source = await serving(
+        bench,
+        tmp_path,
         "import mmap, os\nimport fcntl\n"
         "file = os.open('/locked', os.O_RDWR | os.O_CREAT)\nos.write(file, b'data')\n"
         "mapping = mmap.mmap(file, 0, mmap.MAP_PRIVATE, trackfd=False)\n"
         "fcntl.lockf(file, fcntl.LOCK_EX)\n"
-        "while input(): print(open(f'/proc/self/fdinfo/{file}').read().count('WRITE'))"
+        "while input(): print(open(f'/proc/self/fdinfo/{file}').read().count('WRITE'))",
     )
-    source = await bench.boot(tmp_path)
-    await source.serve_bare(program)
     assert await source.ask("look") == 1
     checkpoint = await source.capture()
     await checkpoint.store()
@@ -230,32 +235,30 @@ async def test_more_mapped_files_than_can_be_open(bench, tmp_path):
     count = resource.getrlimit(resource.RLIMIT_NOFILE)[1] + 100
     if count > 50_000:
         pytest.skip("a process runs out of mappings first")
-    program = tmp_path / "mapper.py"
-    program.write_text(
+    source = await serving(
+        bench,
+        tmp_path,
         "import mmap\nfiles = [open(f'/{n}', 'w+b', 0) for n in range(2)]\n"
         "for n, file in enumerate(files): file.write(bytes([n]))\n"
         "maps = [mmap.mmap(files[n % 2].fileno(), 0, mmap.MAP_PRIVATE, trackfd=False)"
         f" for n in range({count})]\n"
-        "while input(): print(sum(each[0] for each in maps))"
+        "while input(): print(sum(each[0] for each in maps))",
     )
-    source = await bench.boot(tmp_path)
-    await source.serve_bare(program)
     assert await source.ask("look") == count // 2
     (copy,) = await source.fork()
     assert await copy.ask("look") == count // 2
 
 
 async def test_a_daemon_under_a_subreaper_is_refused_until_it_ends(bench, tmp_path):
-    program = tmp_path / "subreaper.py"
-    program.write_text(
+    source = await serving(
+        bench,
+        tmp_path,
         "import ctypes, os\nctypes.CDLL(None).prctl(36, 1, 0, 0, 0)\nend, keep = os.pipe()\n"
         "if not os.fork():\n"
         "    os.setsid(), os.close(keep), os.fork() or os.read(end, 1), os._exit(0)\n"
         "os.wait(), input(), print(1), input(), os.close(keep), os.wait(), print(2)\n"
-        "while input(): print(3)"
+        "while input(): print(3)",
     )
-    source = await bench.boot(tmp_path)
-    await source.serve_bare(program)
     assert await source.ask("look") == 1
     with pytest.raises(EngineError, match=r"captured: process \d+ .* adopted by"):
         await source.capture()

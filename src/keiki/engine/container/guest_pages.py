@@ -1,6 +1,6 @@
 """Which of a guest's mappings become regions, and where their pages are."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,7 +16,7 @@ from keiki.engine.container.regions import Region
 from keiki.engine.container.zygote_plan import Content
 from keiki.errors import EngineError
 
-LARGE = 256 << 10
+_LARGE = 256 << 10
 _MIN_REGION_PAGES = 4
 # A program's data is shared once this part of it is written. In copies it is anonymous memory,
 # since the kernel cannot share the written pages of a file's mapping in any other way.
@@ -68,14 +68,19 @@ def can_be_tracked(process: GuestProcess) -> bool:
     return "/[aio]" not in process.maps
 
 
-def trackable(chosen: Iterable[Region], processes: Sequence[GuestProcess]) -> list[HostRegion]:
-    host_pids = {process.pid: process.host_pid for process in processes if can_be_tracked(process)}
+def large(chosen: Iterable[Region], processes: Sequence[GuestProcess]) -> list[HostRegion]:
+    """Those of these processes that are worth hiding from CRIU, or tracking."""
+    host_pids = {process.pid: process.host_pid for process in processes}
     data = {region for process in processes for region in process.program_data()}
     return [
         HostRegion(host_pids[region.pid], region)
         for region in chosen
-        if region.size >= LARGE and region.pid in host_pids and region not in data
+        if region.pid in host_pids and _is_large(region, data)
     ]
+
+
+def trackable(chosen: Iterable[Region], processes: Sequence[GuestProcess]) -> list[HostRegion]:
+    return large(chosen, list(filter(can_be_tracked, processes)))
 
 
 def find(
@@ -95,8 +100,8 @@ def find(
         with suppress(*ended), frames.pagemap_of(host_pid) as pagemap:
             for region in group:
                 found, exclusive = frames.in_memory(pagemap, region.start, region.size)
-                large = region.size >= LARGE and region not in data
-                if (count := np.count_nonzero(found)) < (1 if large else _MIN_REGION_PAGES):
+                least = 1 if _is_large(region, data) else _MIN_REGION_PAGES
+                if (count := np.count_nonzero(found)) < least:
                     continue
                 if region in data:
                     if count < len(found) * _MIN_WRITTEN_DATA:
@@ -123,6 +128,10 @@ def _arrange(
             hint="Pages stay shared between a process and its parent, but not between others.",
         )
     return Found(regions, contents, held)
+
+
+def _is_large(region: Region, data: Container[Region]) -> bool:
+    return region.size >= _LARGE and region not in data
 
 
 def _size(region: Region) -> int:

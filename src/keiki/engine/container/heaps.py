@@ -35,7 +35,7 @@ class Search:
         areas = [area for area in process.anonymous_areas() if rank(area) < 2 or not only_heaps]
         floor = max(self._left - self._each, 0)
         with (
-            linux.opened(f"/proc/{process.host_pid}/pagemap", os.O_RDONLY) as pagemap,
+            frames.pagemap_of(process.host_pid) as pagemap,
             linux.opened(f"/proc/{process.host_pid}/mem", os.O_RDONLY) as memory,
         ):
             for area in sorted(areas, key=lambda area: (rank(area), area.size)):

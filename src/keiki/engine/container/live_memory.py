@@ -11,7 +11,7 @@ import numpy as np
 from keiki.engine.container import criu_images, frames, guest_pages, guest_processes
 from keiki.engine.container.berth import Berth
 from keiki.engine.container.frames import Mask
-from keiki.engine.container.guest_pages import LARGE, Found, HostRegion
+from keiki.engine.container.guest_pages import Found, HostRegion
 from keiki.engine.container.guest_processes import GuestProcess
 from keiki.engine.container.headroom import Headroom
 from keiki.engine.container.linux import PAGE
@@ -80,7 +80,6 @@ class LiveMemory:
     def start_copy(self, processes: Sequence[GuestProcess]) -> list[Area]:
         """Copy the frozen guest while CRIU dumps it. Returns the areas that CRIU can leave out."""
         chosen = guest_pages.choose(self._berth, processes)
-        data = {region for process in processes for region in process.program_data()}
 
         def find() -> Found:
             unwritten = self._unwritten(areas := guest_pages.trackable(chosen, processes))
@@ -99,10 +98,10 @@ class LiveMemory:
             self._finding = find
         else:
             self._copying = asyncio.create_task(copy())
-        host_pids = {process.pid: process.host_pid for process in processes}
-        large = (region for region in chosen if region.size >= LARGE and region not in data)
-        self._skipped = sorted(large, key=lambda region: region.size)[-MAX_SKIPS:]
-        return [(host_pids[r.pid], r.start, r.start + r.size) for r in self._skipped]
+        large = guest_pages.large(chosen, processes)
+        skipped = sorted(large, key=lambda area: area.region.size)[-MAX_SKIPS:]
+        self._skipped = [area.region for area in skipped]
+        return [(pid, start, start + size) for pid, start, size in (a.place for a in skipped)]
 
     async def finish_copy(self, images: Path) -> None:
         """Call while the guest is still frozen after its dump."""

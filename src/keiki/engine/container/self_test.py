@@ -1,8 +1,6 @@
 """Shows that this CRIU, on this kernel, dumps and restores a guest and shares its memory."""
 
-import os
-
-from keiki.engine.container import frames, linux
+from keiki.engine.container import frames
 from keiki.engine.container.checkpoint import ContainerCheckpoint
 from keiki.engine.container.machine import ContainerMachine
 from keiki.engine.container.regions import lay_out
@@ -16,8 +14,8 @@ def require_sharing(checkpoint: ContainerCheckpoint, copy: ContainerMachine) -> 
         raise EngineError("no memory was loaded into a zygote")
     shared = held = 0
     with (
-        linux.opened(f"/proc/{zygote.pid}/pagemap", os.O_RDONLY) as ours,
-        linux.opened(f"/proc/{copy.pid}/pagemap", os.O_RDONLY) as theirs,
+        frames.pagemap_of(zygote.pid) as ours,
+        frames.pagemap_of(copy.pid) as theirs,
     ):
         for region, offset in zip(checkpoint.regions, lay_out(checkpoint.regions), strict=True):
             loaded = frames.in_memory(ours, zygote.arena + offset, region.size)[0]
